@@ -1,0 +1,110 @@
+// The Python module: picks an instruction set, cuts the work into blocks and releases the GIL.
+// It takes addresses, not tensors, so one build serves every version of torch. ops/native.py checks them.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <memory>
+#include <numeric>
+#include <stdexcept>
+#include <string>
+
+#include "kernels.h"
+#include "thread_pool.h"
+
+namespace py = pybind11;
+
+namespace zero3 {
+namespace {
+
+// Fixed, so that a sum of squares does not depend on the number of threads.
+constexpr int64_t kBlockNumel = 1 << 16;
+
+// What this CPU can run, fastest first.
+std::vector<std::pair<std::string, const Kernels*>> supported() {
+  std::vector<std::pair<std::string, const Kernels*>> sets;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512f")) sets.emplace_back("avx512", &avx512_kernels);
+  if (__builtin_cpu_supports("avx2")) sets.emplace_back("avx2", &avx2_kernels);  // Every such CPU has F16C.
+#endif
+  sets.emplace_back("portable", &portable_kernels);
+  return sets;
+}
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const auto& set : supported()) names.push_back(set.first);
+  return names;
+}
+
+const Kernels& kernels_for(const std::string& instruction_set) {
+  for (const auto& set : supported()) {
+    if (set.first == instruction_set) return *set.second;
+  }
+  throw std::invalid_argument("This CPU cannot run the instruction set '" + instruction_set + "'.");
+}
+
+template <class T>
+T* at(uintptr_t address) {
+  return reinterpret_cast<T*>(address);
+}
+
+class Runner {
+ public:
+  Runner(const std::string& instruction_set, int threads)
+      : kernels_(kernels_for(instruction_set)), pool_(std::make_unique<ThreadPool>(threads)) {}
+
+  ~Runner() {
+    if (getpid() != owner_) (void)pool_.release();  // A forked child has none of the threads to join.
+  }
+
+  void adam(uintptr_t weight, uintptr_t rest, Dtype weight_dtype, uintptr_t grad, Dtype grad_dtype, uintptr_t exp_avg,
+            uintptr_t exp_avg_sq, int64_t numel, const std::array<float, 10>& c) {
+    const AdamArgs args{{at<void>(weight), at<void>(rest), weight_dtype},
+                        {at<void>(grad), grad_dtype},
+                        at<float>(exp_avg),
+                        at<float>(exp_avg_sq),
+                        {c[0], c[1], c[2], c[3], c[4], c[5], c[6], c[7], c[8], c[9]}};
+    for_blocks(numel, [&](int64_t begin, int64_t end) { kernels_.adam(args, begin, end); });
+  }
+
+  double accumulate(uintptr_t total, uintptr_t value, Dtype dtype, int64_t numel, float scale, bool overwrite) {
+    const AccumulateArgs args{at<float>(total), {at<void>(value), dtype}, scale, overwrite};
+    std::vector<double> squares(numel / kBlockNumel + 1);
+    for_blocks(numel, [&](int64_t begin, int64_t end) {
+      squares[begin / kBlockNumel] = kernels_.accumulate(args, begin, end);
+    });
+    return std::accumulate(squares.begin(), squares.end(), 0.0);
+  }
+
+ private:
+  template <class Body>
+  void for_blocks(int64_t numel, Body body) {
+    pool_->run((numel + kBlockNumel - 1) / kBlockNumel,
+               [&](int64_t block) { body(block * kBlockNumel, std::min(numel, (block + 1) * kBlockNumel)); });
+  }
+
+  const Kernels& kernels_;
+  std::unique_ptr<ThreadPool> pool_;
+  const pid_t owner_ = getpid();
+};
+
+}  // namespace
+}  // namespace zero3
+
+PYBIND11_MODULE(_native, module) {
+  using namespace zero3;
+  using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+  py::enum_<Dtype>(module, "Dtype")
+      .value("float32", Dtype::kFloat32)
+      .value("bfloat16", Dtype::kBFloat16)
+      .value("float16", Dtype::kFloat16);
+  module.def("instruction_sets", &instruction_sets);
+  py::class_<Runner>(module, "Runner")
+      .def(py::init<const std::string&, int>())
+      .def("adam", &Runner::adam, WithoutGil())
+      .def("accumulate", &Runner::accumulate, WithoutGil());
+}

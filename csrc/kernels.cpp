@@ -1,0 +1,123 @@
+// The arithmetic, written once over a lane type. ops/reference.py is its torch reference, with the same names.
+#include "kernels.h"
+
+#include <type_traits>
+
+#include "lanes.h"
+
+#if defined(__SSE__)
+#include <xmmintrin.h>
+#endif
+
+namespace zero3 {
+namespace {
+
+// The moments of a weight that gets zero gradients decay into subnormals and stay there, and x86 multiplies those
+// in microcode. Flushing them changes no value by more than 1.2e-38.
+struct FlushSubnormals {
+#if defined(__SSE__)
+  static constexpr unsigned kFlushResultsAndInputs = 0x8040;
+  const unsigned saved = _mm_getcsr();
+  FlushSubnormals() { _mm_setcsr(saved | kFlushResultsAndInputs); }
+  ~FlushSubnormals() { _mm_setcsr(saved); }
+#endif
+};
+
+// Calls `body` with the dtype as a compile-time constant.
+template <class Body>
+auto with_dtype(Dtype dtype, Body body) {
+  if (dtype == Dtype::kBFloat16) return body(std::integral_constant<Dtype, Dtype::kBFloat16>{});
+  if (dtype == Dtype::kFloat16) return body(std::integral_constant<Dtype, Dtype::kFloat16>{});
+  return body(std::integral_constant<Dtype, Dtype::kFloat32>{});
+}
+
+template <class Lanes, Dtype kDtype>
+auto load_input(const Input& input, int64_t i) {
+  if constexpr (kDtype == Dtype::kBFloat16) return Lanes::load_bf16(static_cast<const uint16_t*>(input.data) + i);
+  if constexpr (kDtype == Dtype::kFloat16) return Lanes::load_fp16(static_cast<const uint16_t*>(input.data) + i);
+  if constexpr (kDtype == Dtype::kFloat32) return Lanes::load(static_cast<const float*>(input.data) + i);
+}
+
+template <class Lanes, Dtype kDtype>
+auto load_master(const Master& master, int64_t i) {
+  if constexpr (kDtype == Dtype::kBFloat16) {
+    return Lanes::load_split(static_cast<uint16_t*>(master.weight) + i, static_cast<int16_t*>(master.rest) + i);
+  } else {
+    return Lanes::load(static_cast<float*>(kDtype == Dtype::kFloat16 ? master.rest : master.weight) + i);
+  }
+}
+
+template <class Lanes, Dtype kDtype>
+void store_master(const Master& master, int64_t i, typename Lanes::Floats value) {
+  if constexpr (kDtype == Dtype::kBFloat16) {
+    Lanes::store_split(static_cast<uint16_t*>(master.weight) + i, static_cast<int16_t*>(master.rest) + i, value);
+  } else if constexpr (kDtype == Dtype::kFloat16) {
+    Lanes::store_fp16(static_cast<uint16_t*>(master.weight) + i, value);
+    Lanes::store(static_cast<float*>(master.rest) + i, value);
+  } else {
+    Lanes::store(static_cast<float*>(master.weight) + i, value);
+  }
+}
+
+// The loops take their arguments by value: stores cannot alias a local, so the constants stay in registers.
+template <class Lanes, Dtype kWeight, Dtype kGrad>
+void adam_loop(const AdamArgs args, int64_t begin, int64_t end) {
+  const AdamStep step = args.step;
+  for (int64_t i = begin; i < end; i += Lanes::kWidth) {
+    auto weight = load_master<Lanes, kWeight>(args.master, i);
+    auto grad = Lanes::clamp(load_input<Lanes, kGrad>(args.grad, i) * step.grad_scale, step.grad_bound);
+    if (step.l2 != 0) grad += weight * step.l2;
+    auto exp_avg = Lanes::load(args.exp_avg + i);
+    exp_avg += (grad - exp_avg) * step.one_minus_beta1;
+    const auto exp_avg_sq = Lanes::load(args.exp_avg_sq + i) * step.beta2 + grad * step.one_minus_beta2 * grad;
+    const auto denominator = Lanes::sqrt(exp_avg_sq) * step.root_correction + step.eps;
+    weight = weight * step.shrink - exp_avg * step.step_size / denominator;
+    Lanes::store(args.exp_avg + i, exp_avg);
+    Lanes::store(args.exp_avg_sq + i, exp_avg_sq);
+    store_master<Lanes, kWeight>(args.master, i, weight);
+  }
+}
+
+template <class Lanes, Dtype kValue>
+double accumulate_loop(const AccumulateArgs args, int64_t begin, int64_t end) {
+  constexpr int64_t kRun = 64 * Lanes::kWidth;  // Squares are summed in fp32 for this long, then in fp64.
+  double squares = 0;
+  for (int64_t run = begin; run < end; run += kRun) {
+    typename Lanes::Floats run_squares{};
+    for (int64_t i = run; i < end && i < run + kRun; i += Lanes::kWidth) {
+      auto total = load_input<Lanes, kValue>(args.value, i) * args.scale;
+      if (!args.overwrite) total += Lanes::load(args.total + i);
+      Lanes::store(args.total + i, total);
+      run_squares += total * total;
+    }
+    squares += Lanes::sum(run_squares);
+  }
+  return squares;
+}
+
+int64_t tail_of(int64_t begin, int64_t end) { return end - (end - begin) % Wide::kWidth; }
+
+void adam(const AdamArgs& args, int64_t begin, int64_t end) {
+  [[maybe_unused]] const FlushSubnormals flush;
+  with_dtype(args.master.dtype, [&](auto weight) {
+    with_dtype(args.grad.dtype, [&](auto grad) {
+      constexpr Dtype kWeight = decltype(weight)::value, kGrad = decltype(grad)::value;
+      adam_loop<Wide, kWeight, kGrad>(args, begin, tail_of(begin, end));
+      adam_loop<Scalar, kWeight, kGrad>(args, tail_of(begin, end), end);
+    });
+  });
+}
+
+double accumulate(const AccumulateArgs& args, int64_t begin, int64_t end) {
+  return with_dtype(args.value.dtype, [&](auto value) {
+    constexpr Dtype kValue = decltype(value)::value;
+    return accumulate_loop<Wide, kValue>(args, begin, tail_of(begin, end)) +
+           accumulate_loop<Scalar, kValue>(args, tail_of(begin, end), end);
+  });
+}
+
+}  // namespace
+
+const Kernels ZERO3_KERNELS{adam, accumulate};
+
+}  // namespace zero3

@@ -1,0 +1,1 @@
+"""The adapters that Lightning sees. Only this folder knows Lightning."""
