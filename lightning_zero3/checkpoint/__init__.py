@@ -1,0 +1,1 @@
+"""Sharded tensors to ordinary checkpoint files, and back."""

@@ -1,0 +1,110 @@
+"""Writes the file that `torch.save` would, one tensor at a time, so that no second copy of the model is needed.
+
+The file is a stored zip: a pickle that names each storage, then one record for each. Plain `torch.load` reads it,
+mapped or not, with `weights_only=True`.
+"""
+
+import io
+import pickle
+import struct
+import sys
+import zipfile
+from dataclasses import dataclass
+from typing import IO, Any
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+
+from lightning_zero3 import torch_private
+from lightning_zero3.partition.plane import HOST
+from lightning_zero3.partition.source import Source
+from lightning_zero3.partition.tensor import ShardedTensor
+from lightning_zero3.partition.view import blank_like, is_whole, values_of
+
+_ALIGNMENT_BYTES = 64  # As `torch.save`: mapped tensors then start on a cache line.
+_WRITE_BYTES = 1 << 24
+
+
+@dataclass(frozen=True)
+class _ShardedStorage:
+    source: Source
+    dtype: torch.dtype
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file, protocol=2)  # The one that `weights_only=True` reads.
+        self.records: dict[object, tuple[str, _ShardedStorage | torch.UntypedStorage]] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, ShardedTensor) and is_whole(value) and not isinstance(value, nn.Parameter):
+            return torch_private.saved_tensor_recipe(
+                _ShardedStorage(value.zero3_source, value.dtype), blank_like(value)
+            )
+        return NotImplemented
+
+    def persistent_id(self, value: Any) -> Any:
+        storage: _ShardedStorage | torch.UntypedStorage
+        if isinstance(value, _ShardedStorage):  # Tied weights have equal ones, and so share a record.
+            identity, storage, dtype, nbytes = value, value, value.dtype, value.source.numel * value.dtype.itemsize
+        elif isinstance(value, torch.TypedStorage | torch.UntypedStorage):
+            typed = isinstance(value, torch.TypedStorage)
+            storage, dtype = (torch_private.untyped(value), value.dtype) if typed else (value, None)
+            identity, nbytes = (id(storage), dtype), storage.nbytes()
+        else:
+            return None
+        key, _ = self.records.setdefault(identity, (str(len(self.records)), storage))
+        kind = torch_private.saved_storage_type(dtype) if dtype else torch.UntypedStorage
+        return "storage", kind, key, "cpu", nbytes if kind is torch.UntypedStorage else nbytes // dtype.itemsize
+
+
+def save(checkpoint: object, file: IO[bytes]) -> None:
+    """Reads that are collective must be matched by `join_save` on the other ranks."""
+    index, pickler = _pickle(checkpoint)
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, content in (("data.pkl", index), ("byteorder", sys.byteorder.encode()), ("version", b"3\n")):
+            _add(archive, file, name, memoryview(content))
+        for key, storage in pickler.records.values():
+            _add(archive, file, f"data/{key}", _bytes_of(storage).numpy().data)
+
+
+def join_save(checkpoint: object) -> None:
+    """Serve the reads that the writing rank cannot do alone."""
+    for _, storage in _pickle(checkpoint)[1].records.values():
+        if isinstance(storage, _ShardedStorage) and storage.source.home.is_collective:
+            _bytes_of(storage)
+
+
+def with_plain_tensors(checkpoint: Any, wanted: bool) -> Any:
+    """The checkpoint with whole copies on the host, for other writers. A rank that wants none only serves reads."""
+
+    def copy(tensor: ShardedTensor) -> Tensor | None:
+        values = values_of(tensor, HOST) if wanted or tensor.zero3_source.home.is_collective else None
+        return values if wanted else None
+
+    return apply_to_collection(checkpoint, ShardedTensor, copy)
+
+
+def _pickle(checkpoint: object) -> tuple[bytes, _Pickler]:
+    index = io.BytesIO()
+    pickler = _Pickler(index)
+    pickler.dump(checkpoint)
+    return index.getvalue(), pickler
+
+
+def _bytes_of(storage: _ShardedStorage | torch.UntypedStorage) -> Tensor:
+    if isinstance(storage, _ShardedStorage):
+        values = storage.source.home.read(storage.dtype, HOST)
+        return values.view(torch.uint8) if values.numel() else torch.empty(0, dtype=torch.uint8, device=HOST)
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).to(HOST)
+
+
+def _add(archive: zipfile.ZipFile, file: IO[bytes], name: str, content: memoryview) -> None:
+    info = zipfile.ZipInfo(f"archive/{name}")
+    info.CRC = 0
+    padding = -(file.tell() + len(info.FileHeader(zip64=True)) + 4) % _ALIGNMENT_BYTES
+    info.extra = b"FB" + struct.pack("<H", padding) + bytes(padding)  # An extra field that readers skip.
+    with archive.open(info, "w", force_zip64=True) as record:
+        for start in range(0, len(content), _WRITE_BYTES):
+            record.write(content[start : start + _WRITE_BYTES])

@@ -1,0 +1,1 @@
+"""The offload optimizer: makes the user's own optimizer object work on shards."""

@@ -1,0 +1,154 @@
+"""Attaches to the user's optimizer, which stays the object that Lightning, schedulers and the rate finder see.
+
+Its own `step` always runs, with its hooks. The fused route first takes the parameters that it can, inside the
+closure, and hides their gradients; the optimizer then finds only the others to update.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_zero3 import torch_private
+from lightning_zero3.ops.master import REST_DTYPE, master_dtype
+from lightning_zero3.optim import unfused
+from lightning_zero3.optim.adam import MOMENTS, FusedAdam
+from lightning_zero3.partition.parameter import BoundParameter
+from lightning_zero3.partition.partitioner import Partitioner, bindings_of
+from lightning_zero3.partition.plane import HOST
+from lightning_zero3.partition.tensor import ShardedTensor, on_host, refusing_pointers, wrap
+from lightning_zero3.storage.tiers import Role
+
+
+class OffloadOptimizer:
+    def __init__(self, optimizer: torch.optim.Optimizer, partitioner: Partitioner) -> None:
+        self.optimizer, self._partitioner = optimizer, partitioner
+        self._fused = FusedAdam(optimizer, partitioner) if FusedAdam.knows(optimizer) else None
+        self._own_step_context = ExitStack()
+        self._overridden_step = vars(optimizer).get("step")  # A scheduler's wrapper, usually.
+        own_step = optimizer.step
+
+        @wraps(getattr(own_step, "__func__", own_step))
+        def step(_: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+            return own_step(*args, **kwargs) if partitioner.store.closed else self._step(own_step, *args, **kwargs)
+
+        self._step_method = optimizer.step = MethodType(step, optimizer)  # type: ignore[method-assign]
+        self._hook = optimizer.register_step_post_hook(self._after_own_step) if self._fused else None
+        if self._hook is not None:
+            torch_private.run_step_hook_first(optimizer, self._hook)
+        self._take_over_state()
+
+    def needs(self, sums_gradients: bool) -> Counter[Role]:
+        """The bytes that the first step will add to the optimizer's tier. Unknown optimizers may add more."""
+        partitioner, needs = self._partitioner, Counter[Role]()
+        fused = {bound.slot.chunk for _, bound in self._fused.members()} if self._fused else set()
+        for chunk in {bound.slot.chunk for bound in self._bound() if bound.parameter.requires_grad}:
+            per_byte = partitioner.store.footprint(chunk.layout, 1, partitioner.options.state)
+            full = master_dtype(chunk.dtype).itemsize
+            needs[Role.GRADIENTS] += per_byte * (full if sums_gradients else chunk.dtype.itemsize)
+            needs[Role.MASTERS] += per_byte * REST_DTYPE[chunk.dtype].itemsize if chunk.lacks_master else 0
+            needs[Role.STATE] += per_byte * full * len(MOMENTS) if chunk in fused else 0
+        return needs
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As the optimizer's own, which would cast all state to its parameter's dtype and device. Collective."""
+        parameters = {
+            number: parameter
+            for saved, group in zip(state_dict.get("param_groups", ()), self.optimizer.param_groups, strict=False)
+            for number, parameter in zip(saved["params"], group["params"], strict=False)
+        }
+
+        def keep_on_host(value: Any, parameter: Tensor | None) -> Any:
+            if isinstance(parameter, ShardedTensor) and unfused.is_per_element(value, parameter):
+                return on_host(value.to(HOST), parameter.device, "loaded optimizer state")
+            return value.clone() if isinstance(value, Tensor) else value  # Not a view of the mapped file.
+
+        if "state" in state_dict:
+            state = {
+                number: {key: keep_on_host(value, parameters.get(number)) for key, value in entries.items()}
+                if isinstance(entries, dict)
+                else entries
+                for number, entries in state_dict["state"].items()
+            }
+            state_dict = state_dict | {"state": state}
+        with self._showing_masters():
+            self.optimizer.load_state_dict(state_dict)
+        self._take_over_state()
+
+    def detach(self) -> None:
+        """Give the optimizer its own step back. Its state stays sharded, and shows the host as its device."""
+        if self._hook is not None:
+            self._hook.remove()
+        if vars(self.optimizer).get("step") is self._step_method:  # Otherwise it was wrapped again, and stays idle.
+            del self.optimizer.step
+            if self._overridden_step is not None:
+                self.optimizer.step = self._overridden_step  # type: ignore[method-assign]
+        for state in self.optimizer.state.values():
+            for key, value in state.items() if isinstance(state, dict) else ():
+                if isinstance(value, ShardedTensor):
+                    state[key] = wrap(value.zero3_source, value, HOST)
+
+    def _step(self, own_step: Callable[..., Any], closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+        def closure_then_updates() -> Any:
+            self._own_step_context.close()
+            loss = closure() if closure is not None else None
+            self._begin_updates()
+            return loss
+
+        try:
+            if self._fused is not None:
+                result = own_step(closure_then_updates, **kwargs)
+            elif closure is None:
+                self._begin_updates()
+                result = own_step(**kwargs)
+            else:
+                self._enter_own_step()  # LBFGS reads the parameters before it calls the closure.
+                result = own_step(closure=closure_then_updates, **kwargs)
+        finally:
+            self._after_own_step()
+        unfused.shard_state(self._partitioner, self.optimizer, self._bound())
+        return result
+
+    def _begin_updates(self) -> None:
+        partitioner = self._partitioner
+        partitioner.collect_gradients()
+        if self._fused is not None:
+            with torch.no_grad():
+                partitioner.intake.hidden.update(self._fused.step())
+            if all(parameter.grad is None for parameter in self._parameters()):
+                return
+        self._enter_own_step()
+
+    def _enter_own_step(self) -> None:
+        self._own_step_context.enter_context(self._showing_masters())
+        self._own_step_context.enter_context(unfused.sharding_new_state(self._partitioner))
+        self._own_step_context.enter_context(refusing_pointers())
+
+    def _after_own_step(self, *_: Any) -> None:
+        self._own_step_context.close()
+        self._partitioner.intake.hidden.clear()
+
+    @contextmanager
+    def _showing_masters(self) -> Iterator[None]:
+        bound = self._bound()
+        unfused.show_masters(bound, True)
+        try:
+            yield
+        finally:
+            unfused.show_masters(bound, False)
+
+    def _take_over_state(self) -> None:
+        if self._fused is not None:
+            self._fused.take_over_state()
+        unfused.shard_state(self._partitioner, self.optimizer, self._bound())
+
+    def _parameters(self) -> Iterator[Tensor]:
+        return (parameter for group in self.optimizer.param_groups for parameter in group["params"])
+
+    def _bound(self) -> Sequence[BoundParameter]:
+        return bindings_of(self._parameters())

@@ -1,0 +1,73 @@
+"""Refuses, by name, the parameters that cannot be sharded faithfully."""
+
+import hashlib
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from lightning_zero3.partition.layout import is_dense
+from lightning_zero3.partition.team import Team
+from lightning_zero3.partition.tensor import ShardedTensor
+from lightning_zero3.storage import machine
+from lightning_zero3.storage.tiers import format_bytes
+
+
+def check_parameters(parameters: dict[str, nn.Parameter], team: Team, device: torch.device) -> None:
+    """Collective."""
+    for name, parameter in parameters.items():
+        if problem := _problem(parameter):
+            raise TypeError(f"The parameter {name} cannot be sharded: {problem}")
+    _check_no_overlap(parameters)
+    _check_same_on_all_ranks(parameters, team)
+    if parameters and device.type == "cuda":
+        name, largest = max(parameters.items(), key=lambda item: item[1].nbytes)
+        if not largest.is_cuda and largest.nbytes > (free := machine.free_device_bytes(device)):
+            raise MemoryError(
+                f"The parameter {name} takes {format_bytes(largest.nbytes)}, but only {format_bytes(free)} of {device} "
+                "is free, and an operator needs its weight whole. Split the layer, or use a 16-bit precision."
+            )
+
+
+def _problem(parameter: nn.Parameter) -> str | None:
+    if nn.parameter.is_lazy(parameter):
+        return "it has no shape yet. Run the lazy module once in `setup` or `configure_model`."
+    if parameter.is_meta:
+        return "it is on the meta device and has no values. Create or load it in `configure_model`."
+    if parameter.layout != torch.strided or parameter.is_quantized:
+        return "it is not a dense tensor. Register it as a buffer if it is frozen."
+    cls = type(parameter)
+    has_own_ways = not issubclass(cls, nn.Parameter) or cls.to is not Tensor.to
+    if has_own_ways and not isinstance(parameter, ShardedTensor):
+        return f"it is a {cls.__name__}, which manages its own memory. Load the model without quantization or DTensor."
+    return None
+
+
+def _check_no_overlap(parameters: dict[str, nn.Parameter]) -> None:
+    extents = sorted(
+        (str(parameter.device), parameter.data_ptr(), parameter.data_ptr() + parameter.nbytes, name)
+        for name, parameter in parameters.items()
+        if not isinstance(parameter, ShardedTensor)
+        and parameter.numel()
+        and is_dense(parameter.shape, parameter.stride())
+    )
+    for (device, _, end, first), (next_device, start, _, second) in pairwise(extents):
+        if device == next_device and start < end:
+            raise ValueError(
+                f"The parameters {first} and {second} share memory, which sharding would undo. Tie them by using one "
+                "Parameter (`a.weight = b.weight`), or give each its own memory with `.clone()`."
+            )
+
+
+def _check_same_on_all_ranks(parameters: dict[str, nn.Parameter], team: Team) -> None:
+    own = [
+        f"{name} ({p.dtype}, {tuple(p.shape)}{'' if p.requires_grad else ', frozen'})" for name, p in parameters.items()
+    ]
+    digests = team.meet("the sharding of new parameters", hashlib.sha256(repr(own).encode()).digest())
+    if len(set(digests)) > 1:
+        everyones = team.meet("the sharding of new parameters", [*own, "nothing more"])
+        rank = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
+        first, second = next(pair for pair in zip(everyones[0], everyones[rank], strict=False) if pair[0] != pair[1])
+        raise ValueError(
+            f"Every rank must build the same model, but rank 0 has {first} where rank {rank} has {second}."
+        )

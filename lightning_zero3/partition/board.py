@@ -1,0 +1,58 @@
+"""A few bytes of shared memory in which the ranks of a node tell each other how they are, without a collective."""
+
+import os
+
+import numpy as np
+import psutil
+from torch import Tensor
+
+_ROW = np.dtype([("pid", "i8"), ("jobs", "i8"), ("meetings", "i8"), ("failure", "S1000")])
+
+
+class Board:
+    """One row for each rank. A rank writes only its own."""
+
+    def __init__(self, memory: Tensor, ranks: list[int], rank: int) -> None:
+        self._rows, self._ranks, self._own = memory.numpy().view(_ROW), ranks, ranks.index(rank)
+        self._jobs = self._rows["jobs"]
+        self._rows["pid"][self._own] = os.getpid()
+
+    @staticmethod
+    def nbytes(ranks: int) -> int:
+        return ranks * _ROW.itemsize
+
+    def post_jobs_done(self, count: int) -> None:
+        self._jobs[self._own] = count
+
+    def jobs_done_by_all(self) -> int:
+        return min(self._jobs.tolist())
+
+    def count_meeting(self) -> None:
+        self._rows["meetings"][self._own] += 1
+
+    def absent(self) -> list[int]:
+        """The ranks that have not come to the meeting that this one is at."""
+        meetings = self._rows["meetings"]
+        return [rank for rank, count in zip(self._ranks, meetings, strict=True) if count < meetings[self._own]]
+
+    def post_failure(self, error: BaseException) -> None:
+        self._rows["failure"][self._own] = f"{type(error).__name__}: {error}".encode(errors="replace")
+
+    def failure(self) -> str | None:
+        """What has gone wrong on another rank, as the end of a sentence."""
+        others = [(rank, row) for rank, row in zip(self._ranks, self._rows, strict=True) if row["pid"] != os.getpid()]
+        for rank, row in others:
+            if row["pid"] and not row["failure"] and not _is_running(int(row["pid"])):
+                return f"rank {rank} has ended without an error. If it was killed, host memory may have run out."
+        failures = [(rank, row["failure"].decode(errors="replace")) for rank, row in others if row["failure"]]
+        if not failures:
+            return None
+        rank, failure = min(failures, key=lambda item: "was waiting for" in item[1])  # The cause, not its echoes.
+        return f"rank {rank} failed with {failure}"
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -1,0 +1,227 @@
+"""The gradient accumulators: one for each shard, in the optimizer's tier.
+
+Backward only adds, and only `clear` takes away. A plane is 16 bits wide for as long as each gradient in it is one
+16-bit contribution, and fp32 from the first sum on. Unscaling and clipping move no data: they change a pending
+scale and bound, which the optimizer's kernel and every read apply.
+"""
+
+import math
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lightning_zero3.ops.kernels import Kernels
+from lightning_zero3.ops.master import master_dtype
+from lightning_zero3.ops.reference import norm
+from lightning_zero3.partition.chunk import Chunk, Slot
+from lightning_zero3.partition.plane import Plane, Store
+from lightning_zero3.partition.source import Home, Source
+from lightning_zero3.storage.streams import Transfer, staged
+from lightning_zero3.storage.tiers import TILE_NUMEL, Role, Tier
+from lightning_zero3.storage.worker import Worker
+
+
+@dataclass
+class Sum:
+    """A parameter's gradient: what its plane holds, times `scale`, clamped to plus or minus `bound`."""
+
+    norm: Tensor | float = 0.0  # Of what this rank's shard holds. Valid once the accumulators are drained.
+    scale: float = 1.0
+    bound: float = math.inf
+
+    @property
+    def is_pending(self) -> bool:
+        return self.scale != 1 or self.bound != math.inf
+
+    def multiply(self, factor: float) -> None:
+        self.scale *= factor
+        if self.bound != math.inf:
+            self.bound *= factor
+
+
+class Accumulators:
+    def __init__(self, store: Store, tier: Tier, kernels: Kernels) -> None:
+        self._store, self._tier, self._kernels = store, tier, kernels
+        self._worker = Worker("gradients", store.device)
+        self._sources: weakref.WeakValueDictionary[Slot, Source] = weakref.WeakValueDictionary()
+        self._in_transit: deque[tuple[int, Transfer | Future[None]]] = deque()
+        self._offloading = False
+        self.planes: dict[Chunk, Plane] = {}
+        self.sums: dict[Slot, Sum] = {}
+        self.transit_bytes = 0
+        self.transit_limit_bytes = 0
+
+    def source(self, slot: Slot) -> Source:
+        """The source of `parameter.grad`."""
+        source = self._sources.get(slot)
+        if source is None:
+            name = f"the gradient of {slot.name}"
+            source = self._sources[slot] = Source(name, slot.span.numel, InAccumulator(name, self, slot))
+        return source
+
+    def clear(self, slot: Slot) -> None:
+        """Forget a gradient. The plane is left alone, since an update may still be reading it."""
+        if slot in self.sums:
+            self.drain()  # A late addition must not land on the next gradient.
+            if (kept := self._sources.pop(slot, None)) is not None:
+                kept.move_out()
+            del self.sums[slot]
+
+    def reserve(self, chunk: Chunk, dtype: torch.dtype) -> Plane:
+        """The chunk's plane, made or widened to hold `dtype`. Collective."""
+        old = self.planes.get(chunk)
+        if old is None or old.dtype.itemsize < dtype.itemsize:
+            self.planes[chunk] = self._store.allocate(chunk.name, chunk.layout, dtype, self._tier, Role.GRADIENTS)
+            if old is not None:
+                self.drain()
+                self.planes[chunk].shard.copy_(old.shard)
+        return self.planes[chunk]
+
+    def add(self, slot: Slot, gradient: Tensor) -> None:
+        """Add a flat gradient that no other rank has a share in."""
+        chunk, first = slot.chunk, slot not in self.sums
+        plane = self.reserve(chunk, gradient.dtype if first else master_dtype(chunk.dtype))
+        if first and plane.dtype == gradient.dtype:
+            plane.wait()
+            self.sums[slot] = Sum(norm(gradient))
+            self._offloading = True
+            self._track(gradient.nbytes, self._store.streams.offload(plane.shard[slot.span.slice], gradient))
+        else:
+            self.reserve(chunk, master_dtype(chunk.dtype))
+            self.add_later([(slot, gradient)], 1.0, gradient.nbytes, self._store.streams.mark())
+        self.make_room()
+
+    def add_later(
+        self, pieces: Sequence[tuple[Slot, Tensor]], scale: float, nbytes: int, arrival: Callable[[], object]
+    ) -> None:
+        """Add this rank's pieces of some gradients in one chunk, on the worker, once `arrival` has returned."""
+        plane = self.planes[pieces[0][0].chunk]
+        plane.wait()
+        additions = []
+        for slot, piece in pieces:
+            first = slot not in self.sums
+            if not first and self.sums[slot].is_pending:
+                self.settle(slot)
+            total = plane.shard[plane.piece(slot.span)[0].slice]
+            additions.append(partial(self._accumulate, self.sums.setdefault(slot, Sum()), total, piece, scale, first))
+
+        def job() -> None:
+            arrival()
+            while additions:
+                additions.pop()()
+
+        self._track(nbytes, self._worker.submit(job))
+
+    def _accumulate(self, result: Sum, total: Tensor, piece: Tensor, scale: float, overwrite: bool) -> None:
+        kernels, squares = self._kernels.for_state(total.dtype), 0.0
+        for total_tile, tile in zip(total.split(TILE_NUMEL), piece.split(TILE_NUMEL), strict=True):
+            with staged([tile], total.device, write_back=False) as (nearby,):
+                squares += kernels.accumulate(total_tile, nearby, scale, overwrite)
+        result.norm = math.sqrt(squares)
+
+    def settle(self, slot: Slot) -> None:
+        """Apply a pending scale and bound to the plane. Collective."""
+        self.source(slot).write(self.read(slot, master_dtype(slot.chunk.dtype), self._store.device))
+
+    def read(self, slot: Slot, dtype: torch.dtype, device: torch.device) -> Tensor:
+        self.drain()
+        total, plane = self.sums[slot], self.planes[slot.chunk]
+        values = plane.fetch(slot.span, device).wait()
+        if total.is_pending:
+            values = values.to(master_dtype(plane.dtype)) * total.scale
+            if total.bound != math.inf:
+                values.clamp_(-total.bound, total.bound)
+        return values.to(dtype)
+
+    def write(self, name: str, slot: Slot, values: Tensor) -> None:
+        self.drain()
+        plane = self.reserve(slot.chunk, values.dtype)
+        self._store.write(name, [plane], slot.span, values, lambda part, tile: plane.shard[part].copy_(tile))
+        self.sums[slot] = Sum(float(norm(plane.shard[plane.piece(slot.span)[0].slice])))
+
+    def norm(self, slots: Iterable[Slot]) -> float:
+        """The 2-norm of some gradients, over all ranks. Collective, and it blocks: its callers branch on it."""
+        slots = [slot for slot in slots if slot in self.sums]
+        for slot in slots:
+            if self.sums[slot].bound != math.inf:
+                self.settle(slot)
+        self.drain()
+        sums = [self.sums[slot] for slot in slots]
+        on_device = [total.norm for total in sums if isinstance(total.norm, Tensor)]
+        fetched = iter(torch.stack(on_device).tolist() if on_device else ())
+        norms = (total.scale * (next(fetched) if isinstance(total.norm, Tensor) else total.norm) for total in sums)
+        own = math.sqrt(sum(value * value for value in norms))
+        return math.sqrt(sum(theirs * theirs for theirs in self._store.team.meet("the gradients' norm", own)))
+
+    def unscale(self, slots: Sequence[Slot], factor: float) -> bool:
+        """Undo a loss scale, and say whether the gradients are finite on all ranks. Collective."""
+        finite = math.isfinite(self.norm(slots))
+        for slot in slots:
+            self.sums[slot].multiply(factor)
+        return finite
+
+    def make_room(self, patience_s: float | None = None) -> bool:
+        """Wait until the gradients on their way here hold no more of the device than they may."""
+        while self._in_transit:
+            work = self._in_transit[0][1]
+            if isinstance(work, Transfer) or not work.done():
+                if self.transit_bytes <= self.transit_limit_bytes:
+                    break
+                if isinstance(work, Future) and patience_s is not None and not wait([work], patience_s).done:
+                    return False
+            self._finish_oldest()
+        return True
+
+    def drain(self) -> None:
+        """Block until every gradient added so far is in its plane."""
+        while self._in_transit:
+            self._finish_oldest()
+        if self._offloading:
+            self._store.streams.drain()
+            self._offloading = False
+
+    def close(self, together: bool) -> None:
+        if together:
+            self.drain()
+            for slot in list(self.sums):
+                self.clear(slot)
+            self.planes.clear()
+        self._worker.close(wait=together)
+
+    def _track(self, nbytes: int, work: Transfer | Future[None]) -> None:
+        self._in_transit.append((nbytes, work))
+        self.transit_bytes += nbytes
+
+    def _finish_oldest(self) -> None:
+        nbytes, work = self._in_transit[0]
+        if isinstance(work, Transfer):
+            work.settle()
+        else:
+            self._store.team.result(work, "the reduction of the gradients")
+        self._in_transit.popleft()
+        self.transit_bytes -= nbytes
+
+
+class InAccumulator(Home):
+    def __init__(self, name: str, accumulators: Accumulators, slot: Slot) -> None:
+        self._name, self.accumulators, self.slot = name, accumulators, slot
+        self.dtype = master_dtype(slot.chunk.dtype)
+
+    def read(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return self.accumulators.read(self.slot, dtype, device)
+
+    def write(self, values: Tensor) -> bool:
+        if self.slot.chunk.store.closed:
+            return False
+        self.accumulators.write(self._name, self.slot, values)
+        return True
+
+    @property
+    def is_collective(self) -> bool:
+        return self.accumulators.planes[self.slot.chunk].whole is None

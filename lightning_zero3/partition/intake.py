@@ -1,0 +1,116 @@
+"""Takes gradients from autograd: straight into the accumulators with one rank, through a reduction with several."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from lightning_zero3 import torch_private
+from lightning_zero3.partition.chunk import Chunk, Slot
+from lightning_zero3.partition.gradients import Accumulators
+from lightning_zero3.partition.plane import Store
+from lightning_zero3.partition.reduction import Reducer, Round
+from lightning_zero3.partition.tensor import ShardedTensor, plain_gradient
+
+
+class Giver(Protocol):
+    slot: Slot
+    parameter: ShardedTensor
+
+    def take_gradient(self) -> Tensor | None: ...
+
+
+class Intake:
+    def __init__(self, store: Store, accumulators: Accumulators) -> None:
+        self.accumulators = accumulators
+        self.hidden: set[Slot] = set()  # `p.grad` is None for these, so that an optimizer's own step passes them by.
+        self._team = store.team
+        self._reducer = Reducer(store, accumulators) if store.team.size > 1 else None
+        self._round: Round | None = None
+        self._givers: Sequence[Giver] = ()
+
+    @contextmanager
+    def backward(self, givers: Sequence[Giver]) -> Iterator[None]:
+        """On leaving, every gradient is averaged over the ranks. Collective."""
+        if self._reducer is None:
+            yield
+            return
+        self._begin_round(givers)
+        try:
+            yield
+            if self._round is None:
+                self.collect(givers)
+            else:
+                self._finish_round()
+        finally:
+            self._round, self._givers = None, ()
+
+    def receive(self, giver: Giver) -> None:
+        """Take a parameter's own `grad`, if it can go now."""
+        gradient = plain_gradient(giver.parameter)
+        if gradient is None:
+            return
+        with torch.no_grad():
+            if self._round is not None:
+                self._round.offer(giver.slot, giver.take_gradient())  # type: ignore[arg-type]
+            elif self._reducer is None and (not gradient.requires_grad or self.has_sum(giver.slot)):
+                self.accumulators.add(giver.slot, giver.take_gradient())  # type: ignore[arg-type]
+
+    def collect(self, givers: Sequence[Giver]) -> None:
+        """Take the gradients that came outside `backward`. Collective."""
+        waiting = [giver for giver in givers if plain_gradient(giver.parameter) is not None]
+        if self._reducer is None:
+            for giver in waiting:
+                self.receive(giver)
+        elif any(self._team.meet("the use of the gradients", bool(waiting))):
+            self._begin_round(givers)
+            self._finish_round()
+
+    def has_sum(self, slot: Slot) -> bool:
+        return slot in (self.accumulators.sums if self._round is None else self._round.had_gradient)
+
+    def shows_sum(self, slot: Slot) -> bool:
+        """Whether `p.grad` is the accumulator."""
+        if self._round is not None:
+            if not torch_private.in_backward():  # An overridden `LightningModule.backward` looks at its result.
+                self._finish_round()
+            elif slot in self._round.had_gradient or slot in self._round.arrived:
+                raise self._unreadable(slot)
+            else:
+                return False
+        return slot in self.accumulators.sums and slot not in self.hidden
+
+    def merge(self, giver: Giver) -> None:
+        """Make one gradient of a parameter's own `grad` and its accumulator."""
+        if self._reducer is None:
+            self.receive(giver)
+        elif self._round is not None and not torch_private.in_backward():
+            self._finish_round()
+        else:
+            raise self._unreadable(giver.slot)
+
+    def _begin_round(self, givers: Sequence[Giver]) -> None:
+        assert self._reducer is not None
+        slots: Mapping[Chunk, list[Slot]] = {giver.slot.chunk: [] for giver in givers}
+        for giver in givers:
+            slots[giver.slot.chunk].append(giver.slot)
+        self._round = self._reducer.begin(slots, (giver.slot for giver in givers if giver.parameter.requires_grad))
+        self._givers = givers
+
+    def _finish_round(self) -> None:
+        assert self._reducer is not None and self._round is not None
+        for giver in self._givers:
+            self.receive(giver)
+        finished, self._round = self._round, None
+        with torch.no_grad():
+            finished.finish()
+        self._reducer.learn(finished)
+
+    @staticmethod
+    def _unreadable(slot: Slot) -> RuntimeError:
+        return RuntimeError(
+            f"The gradient of {slot.name} cannot be read now: part of it is averaged over the ranks and part is not. "
+            "Read it in `on_after_backward` or later, and run backward through `self.manual_backward`."
+        )

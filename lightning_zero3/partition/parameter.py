@@ -1,0 +1,107 @@
+"""Ties a parameter to its slot: takes its gradients as they arrive, and serves `p.grad` and `p.data = x`.
+
+A gradient is normally in the accumulators. It stays in the parameter's own `grad`, as an ordinary tensor, until
+the next backward or step if the user assigned it or ran backward behind Lightning's back, and for good if it is
+itself part of a graph.
+"""
+
+import weakref
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from lightning_zero3 import torch_private
+from lightning_zero3.partition.chunk import InSlot, Slot
+from lightning_zero3.partition.intake import Intake
+from lightning_zero3.partition.source import Source
+from lightning_zero3.partition.tensor import (
+    ShardedTensor,
+    become,
+    has_same_type,
+    plain_gradient,
+    set_plain_gradient,
+    shows_source,
+    wrap,
+)
+from lightning_zero3.partition.view import blank_like, flat_in_order_of, is_whole
+
+
+class BoundParameter:
+    def __init__(self, parameter: Tensor, home: InSlot, intake: Intake, hold: Callable[[Tensor], None]) -> None:
+        self.slot: Slot = home.slot
+        self.home, self.hold, self._intake = home, hold, intake
+        become(parameter, wrap(self._new_source(), blank_like(parameter), self.slot.chunk.store.device))
+        assert isinstance(parameter, ShardedTensor)
+        self.parameter = parameter
+        parameter.zero3_binding = self
+        self._hook = None
+        if parameter.is_floating_point() or parameter.is_complex():
+            trainable = parameter.requires_grad  # A frozen parameter takes no hook, but may be unfrozen later.
+            self._hook = parameter.requires_grad_().register_post_accumulate_grad_hook(self._on_gradient)
+            parameter.requires_grad_(trainable)
+
+    @property
+    def is_bound(self) -> bool:
+        return getattr(self.parameter, "zero3_binding", None) is self
+
+    def unbind(self) -> None:
+        """Leave the parameter a sharded tensor that nothing updates. Its accumulated gradient is dropped."""
+        if self.is_bound:
+            self.parameter.zero3_binding = None
+            if self._hook is not None:
+                self._hook.remove()
+
+    def gradient(self) -> Tensor | None:
+        if plain_gradient(self.parameter) is not None and self._intake.has_sum(self.slot):
+            self._intake.merge(self)
+        if (plain := plain_gradient(self.parameter)) is not None or not self._intake.shows_sum(self.slot):
+            return plain
+        return self.parameter.zero3_like(self.parameter, self._intake.accumulators.source(self.slot))
+
+    def set_gradient(self, value: Tensor | None) -> None:
+        if isinstance(value, ShardedTensor):
+            if shows_source(value, self._intake.accumulators.source(self.slot), self.parameter):
+                return  # `p.grad *= x` assigns what it has just written.
+            value = value.clone()
+        set_plain_gradient(self.parameter, value)
+        self._intake.accumulators.clear(self.slot)
+
+    def take_gradient(self) -> Tensor | None:
+        """Empty the parameter's own `grad`, and return it dense and flat."""
+        if (gradient := plain_gradient(self.parameter)) is None:
+            return None
+        set_plain_gradient(self.parameter, None)
+        return flat_in_order_of(self.parameter, gradient.to_dense() if gradient.is_sparse else gradient)
+
+    def assign(self, value: Tensor) -> None:
+        """`p.data = value`. Whoever kept the old `p.data` keeps the old values."""
+        parameter = self.parameter
+        if not has_same_type(parameter, value):  # It no longer fits its slot. The next forward pass gives it another.
+            self._intake.accumulators.clear(self.slot)
+            self.unbind()
+            become(parameter, value)
+            return
+        # A kept `p.data` brings its master back with it.
+        has_master = isinstance(value, ShardedTensor) and is_whole(value)
+        values = flat_in_order_of(parameter, value, value.zero3_source.home.dtype if has_master else None)  # type: ignore[attr-defined]
+        old = weakref.ref(parameter.zero3_source)
+        parameter.zero3_source = self._new_source()
+        if (kept := old()) is not None:
+            kept.move_out()
+        parameter.zero3_source.write(values.clone())
+
+    def show_as(self, dtype: torch.dtype) -> None:
+        """Change the dtype that the parameter and its gradient show, and nothing else."""
+        become(self.parameter, self.parameter.zero3_like(blank_like(self.parameter, dtype)))
+
+    def keep_hook_last(self) -> None:
+        """The user's own post-accumulate hooks must still find the gradient."""
+        if self._hook is not None:
+            torch_private.run_hook_last(self.parameter, self._hook)
+
+    def _on_gradient(self, parameter: Tensor) -> None:
+        self._intake.receive(self)
+
+    def _new_source(self) -> Source:
+        return Source(self.slot.name, self.slot.span.numel, self.home)

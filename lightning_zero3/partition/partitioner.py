@@ -1,0 +1,189 @@
+"""Shards a module's parameters for the length of one run, and gives them back."""
+
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
+
+import torch
+from torch import Tensor, nn
+
+from lightning_zero3.ops.kernels import Kernels
+from lightning_zero3.ops.master import REST_DTYPE
+from lightning_zero3.partition.admission import check_parameters
+from lightning_zero3.partition.cache import DeviceCache, Pass
+from lightning_zero3.partition.chunk import Chunk, InSlot, Slot, weight_dtype
+from lightning_zero3.partition.gradients import Accumulators
+from lightning_zero3.partition.intake import Intake
+from lightning_zero3.partition.layout import Layout, pack
+from lightning_zero3.partition.parameter import BoundParameter
+from lightning_zero3.partition.placement import Options, place
+from lightning_zero3.partition.plane import HOST, Store
+from lightning_zero3.partition.team import Team
+from lightning_zero3.partition.tensor import ShardedTensor, become, set_plain_gradient, wrap
+from lightning_zero3.partition.view import blank_like, shown_in, values_of
+from lightning_zero3.storage import host, machine
+from lightning_zero3.storage.tiers import Ledger, Role, Tier
+
+_LOANS_IN_A_PASS = 16  # More pointers than one kernel launch takes.
+_SMALL_COPIES_BYTES = 2 * 10**9  # Several ranks get whole copies back only if that is no strain on any machine.
+
+
+class Partitioner:
+    def __init__(
+        self, module: nn.Module, options: Options, team: Team, device: torch.device, autocast: torch.dtype | None
+    ) -> None:
+        self.module, self.options, self.team, self.device, self._autocast = module, options, team, device, autocast
+        on_host = sum(p.nbytes for p in module.parameters() if type(p) is nn.Parameter and p.is_cpu and not p.is_sparse)
+        self.placement = place(options, team, device, on_host)
+        self.store = Store(team, device, Ledger(self.placement.limits), self.placement.shared)
+        self.cache = DeviceCache(self.store)
+        self.state_device = device if options.state is Tier.DEVICE else HOST
+        self.kernels = Kernels(self.state_device, self.placement.threads)
+        self.accumulators = Accumulators(self.store, options.state, self.kernels)
+        self.intake = Intake(self.store, self.accumulators)
+        self.bound: list[BoundParameter] = []
+        self._chunk_numbers, self._slot_numbers = count(), count()
+        self._loans: deque[Tensor] = deque()
+
+    def adopt(self, everywhere: bool = False) -> None:
+        """Shard the parameters that are new, with rank 0's values, and let go of those that have left the module.
+
+        Collective if there are any. Only if asked to take them from `everywhere` does it move any to our device.
+        """
+        parameters = dict(self.module.named_parameters())
+        self._release_all_but(parameters.values())
+        new = {
+            name: parameter
+            for name, parameter in parameters.items()
+            if binding_of(parameter) is None and (everywhere or parameter.device == self.device)
+        }
+        if not new and not everywhere:
+            return
+        check_parameters(new, self.team, self.device)
+        plans = list(self._plan(new))
+        self.store.ledger.require(self.options.weights, sum((self._cost(*plan) for plan in plans), Counter()))
+        self.cache.expect([self._adopt_chunk(*plan).weight for plan in plans])
+        host.return_freed_memory()
+        self._share_out_working_memory()
+
+    @contextmanager
+    def running(self, kind: Pass) -> Iterator[None]:
+        """Around a forward or backward pass, so that weights are prefetched."""
+        self._share_out_working_memory()
+        outer_loans, self._loans = self._loans, deque(maxlen=_LOANS_IN_A_PASS)
+        outer_loans.clear()
+        try:
+            with self.cache.following(kind):
+                yield
+        finally:
+            self._loans = outer_loans
+
+    @contextmanager
+    def backward(self) -> Iterator[None]:
+        """Around backward. On leaving, the gradients are averaged over the ranks. Collective."""
+        with self.running(Pass.BACKWARD), self.intake.backward(self._still_bound()):
+            yield
+
+    def collect_gradients(self) -> None:
+        """Call before gradients are used together. Collective."""
+        self.intake.collect(self._still_bound())
+
+    def masters(self) -> dict[str, ShardedTensor]:
+        """By name, the fp32 values behind the 16-bit parameters that have any."""
+        return {
+            name: wrap(bound.parameter.zero3_source, blank_like(parameter, torch.float32), HOST)
+            for name, parameter in self.module.named_parameters()
+            if (bound := binding_of(parameter)) and parameter.dtype in REST_DTYPE and not bound.slot.chunk.lacks_master
+        }
+
+    def close(self, together: bool) -> None:
+        """Leave the module usable on the host. Unless the ranks close `together`, nothing is exchanged or awaited."""
+        bound, self.bound = self._still_bound(), []
+        self.accumulators.close(together)
+        self.cache.forget([item.slot.chunk.weight for item in bound])
+        self._loans.clear()
+        for item in bound:
+            item.unbind()
+        self.store.close(together)
+        if together:
+            self.kernels.close()
+        parameters = [item.parameter for item in bound]
+        whole = together and self._has_room_for(sum(parameter.nbytes for parameter in parameters))
+        del bound  # So that each chunk is freed as its last parameter is copied.
+        for parameter in parameters:
+            set_plain_gradient(parameter, None)
+            become(parameter, values_of(parameter, HOST) if whole else wrap(parameter.zero3_source, parameter, HOST))
+
+    def _has_room_for(self, copy_bytes: int) -> bool:
+        ranks = len(self.team.node)
+        small = ranks == 1 or ranks * copy_bytes <= _SMALL_COPIES_BYTES
+        return all(self.team.meet("teardown", small and ranks * copy_bytes < machine.free_host_bytes()))
+
+    def _still_bound(self) -> list[BoundParameter]:
+        return [item for item in self.bound if item.is_bound]
+
+    def _release_all_but(self, parameters: Iterable[Tensor]) -> None:
+        present = {id(parameter) for parameter in parameters}
+        gone = [item for item in self.bound if id(item.parameter) not in present or not item.is_bound]
+        if gone:
+            for item in gone:
+                self.accumulators.clear(item.slot)
+                item.unbind()
+            self.bound = self._still_bound()
+            emptied = {item.slot.chunk for item in gone} - {item.slot.chunk for item in self.bound}
+            self.cache.forget(chunk.weight for chunk in emptied)
+            for chunk in emptied:
+                self.accumulators.planes.pop(chunk, None)
+
+    def _plan(
+        self, parameters: dict[str, nn.Parameter]
+    ) -> Iterator[tuple[dict[str, nn.Parameter], Layout, torch.dtype]]:
+        """Chunks, in the module's order. Frozen parameters are packed apart, so that they cost their weight alone."""
+        kinds: dict[tuple[torch.dtype, bool], list[str]] = {}
+        for name, parameter in parameters.items():
+            kinds.setdefault((parameter.dtype, parameter.requires_grad), []).append(name)
+        chunks = []
+        for (dtype, trainable), names in kinds.items():
+            numels = [parameters[name].numel() for name in names]
+            for members in pack(numels, self.options.chunk_bytes // dtype.itemsize):
+                layout = Layout.of((numels[index] for index in members), self.team.size)
+                chosen = {names[index]: parameters[names[index]] for index in members}
+                chunks.append((chosen, layout, weight_dtype(dtype, trainable, self._autocast)))
+        position = {name: index for index, name in enumerate(parameters)}
+        yield from sorted(chunks, key=lambda chunk: position[next(iter(chunk[0]))])
+
+    def _cost(self, members: dict[str, nn.Parameter], layout: Layout, read_as: torch.dtype) -> Counter[Role]:
+        dtype = next(iter(members.values())).dtype
+        itemsize = read_as.itemsize + (REST_DTYPE[read_as].itemsize if read_as != dtype else 0)
+        return Counter({Role.WEIGHTS: self.store.footprint(layout, itemsize, self.options.weights, True)})
+
+    def _adopt_chunk(self, members: dict[str, nn.Parameter], layout: Layout, read_as: torch.dtype) -> Chunk:
+        name, first = next(iter(members.items()))
+        chunk = Chunk(self.store, next(self._chunk_numbers), name, layout, first.dtype, read_as, self.options.weights)
+        packed = torch.zeros(layout.whole.numel, dtype=chunk.dtype, device=HOST)
+        for parameter, span in zip(members.values(), layout.spans, strict=True):
+            values = values_of(parameter, HOST) if isinstance(parameter, ShardedTensor) else parameter.detach()
+            shown_in(packed[span.slice], blank_like(parameter)).copy_(values)
+        chunk.fill(self.team.scatter(packed, f"the first values of {name}"))
+        for (name, parameter), span in zip(members.items(), layout.spans, strict=True):
+            home = InSlot(Slot(next(self._slot_numbers), name, chunk, span), self.cache, self.options.state)
+            self.bound.append(BoundParameter(parameter, home, self.intake, self._hold))
+        return chunk
+
+    def _hold(self, loan: Tensor) -> None:
+        self._loans.append(loan)
+
+    def _share_out_working_memory(self) -> None:
+        working_bytes = max(0, min(self.placement.working_bytes, self.store.ledger.free(Tier.DEVICE)))
+        self.accumulators.transit_limit_bytes = working_bytes // 4
+        self.cache.limit_bytes = working_bytes - working_bytes // 4
+        self.cache.shrink(self.cache.limit_bytes)
+
+
+def binding_of(parameter: Tensor) -> BoundParameter | None:
+    return getattr(parameter, "zero3_binding", None)
+
+
+def bindings_of(parameters: Iterable[Tensor]) -> Sequence[BoundParameter]:
+    return [bound for parameter in parameters if (bound := binding_of(parameter)) is not None]

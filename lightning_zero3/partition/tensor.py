@@ -1,0 +1,264 @@
+"""The sharded tensor: true shape, dtype and device, and no storage.
+
+Parameters, their gradients and the optimizer's state are all of this one class. Operators are served by
+dispatch.py; this file covers the methods that never reach an operator, so that none of them meets the missing storage.
+"""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from copy import deepcopy
+from functools import cache
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from lightning_zero3 import torch_private
+from lightning_zero3.partition.dispatch import dispatch
+from lightning_zero3.partition.gradients import InAccumulator
+from lightning_zero3.partition.plane import HOST
+from lightning_zero3.partition.source import Cast, InPlane, Private, Source
+from lightning_zero3.partition.view import SourceView, blank_like, flat_in_order_of, is_whole, values_of
+
+# The descriptors that `ShardedTensor` overrides.
+_base_data: Any = Tensor.data
+_base_grad: Any = Tensor.grad
+
+_lending_refused = ContextVar("lending_refused", default=False)
+
+
+class Binding(Protocol):
+    """What ties a parameter to its slot while a partitioner has it."""
+
+    def gradient(self) -> Tensor | None: ...
+    def set_gradient(self, value: Tensor | None) -> None: ...
+    def assign(self, value: Tensor) -> None: ...
+    def hold(self, loan: Tensor) -> None: ...
+    def keep_hook_last(self) -> None: ...
+
+
+class ShardedTensor(SourceView):
+    zero3_binding: Binding | None = None
+    zero3_plain_class: type[Tensor] = Tensor  # What it was before it was sharded.
+    zero3_loan: Tensor | None = None
+
+    __torch_function__ = torch_private.no_torch_function
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return dispatch(operator, args, kwargs or {})
+
+    def zero3_like(self, geometry: Tensor, source: Source | None = None) -> "ShardedTensor":
+        return wrap(source or self.zero3_source, geometry, self.device)
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return _base_data.__get__(self)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if _shows_the_same(self, value):
+            return
+        if self.zero3_binding is not None:
+            self.zero3_binding.assign(value)
+        elif isinstance(self.zero3_source.home, InAccumulator | InPlane) and has_same_type(self, value):
+            self.data.copy_(value)  # The optimizer must see `p.grad.data = x`.
+        else:
+            become(self, value)
+
+    @property
+    def grad(self) -> Tensor | None:
+        return plain_gradient(self) if self.zero3_binding is None else self.zero3_binding.gradient()
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        if self.zero3_binding is None:
+            set_plain_gradient(self, value)
+        else:
+            self.zero3_binding.set_gradient(value)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    def register_post_accumulate_grad_hook(self, hook: Any) -> Any:
+        handle = super().register_post_accumulate_grad_hook(hook)
+        if self.zero3_binding is not None:
+            self.zero3_binding.keep_hook_last()
+        return handle
+
+    def data_ptr(self) -> int:
+        """The address of a copy, for code that reads through a pointer, such as a Triton kernel."""
+        return self._lend().data_ptr() + self.storage_offset() * self.element_size()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self._lend().untyped_storage()
+
+    def _lend(self) -> Tensor:
+        source = self.zero3_source
+        if _lending_refused.get():
+            raise RuntimeError(
+                f"The optimizer asked for the address of {source.name}, which is sharded: what its kernel wrote "
+                "there would be lost. Use an optimizer made of torch operators; `torch.optim.AdamW` runs fused."
+            )
+        loan = source.loan and source.loan()  # Tied weights are recognised by their equal addresses.
+        if loan is None or (loan.dtype, loan.device) != (self.dtype, self.device):
+            loan = source.home.read(self.dtype, self.device).clone()
+            source.loan = weakref.ref(loan)
+        if self.zero3_binding is None:
+            self.zero3_loan = loan
+        else:
+            self.zero3_binding.hold(loan)
+        return loan
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self._copy().requires_grad_(self.requires_grad).numpy(force=force)
+        # A write to the array could not reach the shards. A cast is a copy already, so nobody expects it to.
+        if not isinstance(self.zero3_source.home, Cast):
+            array.flags.writeable = False
+        return array
+
+    def tolist(self) -> Any:
+        return values_of(self, HOST).tolist()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        if self.zero3_source.home.is_collective:  # A debugger or a log line must not start a collective.
+            return f"ShardedTensor({self.zero3_source.name}, size={tuple(self.shape)}, dtype={self.dtype})"
+        return repr(self._as_plain_class(self._copy()))
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.item(), format_spec) if self.ndim == 0 else object.__format__(self, format_spec)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickles as an ordinary tensor on the host, since a pickler keeps every tensor until it has seen them all."""
+        return self._as_plain_class(self._copy(HOST)).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        """A weight's copy is lazy, and later lives on the host: there may be no room for a second model."""
+        if not self.is_leaf:
+            raise RuntimeError("Only tensors created explicitly by the user (graph leaves) support deepcopy.")
+        source = self.zero3_source
+        if source.home.copies_lazily:
+            copy = self.zero3_like(self, source.lazy_copy(self.dtype, self.dtype))
+        else:
+            copy = on_host(self._copy(HOST), self.device, source.name)
+        copy.requires_grad_(self.requires_grad)
+        if isinstance(self, nn.Parameter):
+            _dress(copy, self.zero3_plain_class)
+        else:
+            vars(copy).update(deepcopy(_users_attributes(self), memo))
+        return copy
+
+    def _copy(self, device: torch.device | None = None) -> Tensor:
+        return values_of(self, device).clone()
+
+    def _as_plain_class(self, values: Tensor) -> Tensor:
+        plain = nn.Parameter(values, False) if isinstance(self, nn.Parameter) else values
+        vars(plain).update(_users_attributes(self))
+        return plain.requires_grad_(self.requires_grad)
+
+
+def wrap(source: Source, geometry: Tensor, device: torch.device) -> ShardedTensor:
+    """A tensor that shows `source` with the shape, strides, offset and dtype of `geometry`."""
+    tensor = torch_private.make_wrapper(
+        ShardedTensor, geometry.shape, geometry.stride(), geometry.storage_offset(), geometry.dtype, device
+    )
+    tensor.zero3_source = source
+    return tensor
+
+
+def on_host(values: Tensor, device: torch.device, name: str) -> ShardedTensor:
+    """A tensor that acts as if on `device`, while `values` stay where they are, on the host."""
+    geometry = blank_like(values)
+    return wrap(Source(name, values.numel(), Private(flat_in_order_of(geometry, values))), geometry, device)
+
+
+def become(tensor: Tensor, value: Tensor) -> None:
+    """`tensor.data = value`, where either may be sharded. The object, its attributes and its hooks stay."""
+    was_sharded, is_sharded = isinstance(tensor, ShardedTensor), isinstance(value, ShardedTensor)
+    if was_sharded and is_sharded:
+        _base_data.__set__(tensor, value)
+    else:
+        plain_class = getattr(tensor, "zero3_plain_class", type(tensor))
+        gradient, old = plain_gradient(tensor), value.data
+        torch_private.swap_contents(tensor, old)
+        if gradient is not None and has_same_type(gradient, value):
+            set_plain_gradient(tensor, gradient)
+        if is_sharded:
+            _dress(tensor, plain_class)
+        else:  # Views and graphs made before now keep the old contents alive, and need their source.
+            vars(old).update({key: vars(tensor).pop(key) for key in list(vars(tensor)) if key.startswith("zero3_")})
+            tensor.__class__ = plain_class
+            torch_private.set_parameter_flag(tensor, False)
+    if isinstance(value, ShardedTensor):
+        vars(tensor)["zero3_source"] = value.zero3_source
+
+
+@contextmanager
+def refusing_pointers() -> Iterator[None]:
+    """A pointer leads to a copy, so it must not be given to code that is there to write: an optimizer's step."""
+    token = _lending_refused.set(True)
+    try:
+        yield
+    finally:
+        _lending_refused.reset(token)
+
+
+def plain_gradient(tensor: Tensor) -> Tensor | None:
+    """What autograd has left in the tensor's own `grad`."""
+    return _base_grad.__get__(tensor)
+
+
+def set_plain_gradient(tensor: Tensor, value: Tensor | None) -> None:
+    _base_grad.__set__(tensor, value)
+
+
+def has_same_type(first: Tensor, second: Tensor) -> bool:
+    return (first.shape, first.dtype, first.device) == (second.shape, second.dtype, second.device)
+
+
+def shows_source(tensor: Tensor, source: Source, like: Tensor) -> bool:
+    """Whether `tensor` is all of `source`, laid out as `like` is."""
+    return (
+        isinstance(tensor, ShardedTensor)
+        and tensor.zero3_source is source
+        and (tensor.shape, tensor.stride()) == (like.shape, like.stride())
+        and is_whole(tensor)
+    )
+
+
+def _shows_the_same(tensor: ShardedTensor, value: Tensor) -> bool:
+    return value is tensor or (shows_source(value, tensor.zero3_source, tensor) and has_same_type(tensor, value))
+
+
+def _dress(tensor: Tensor, plain_class: type[Tensor]) -> None:
+    """Make a sharded tensor pass for an instance of the class that it stands in for."""
+    if plain_class not in (Tensor, nn.Parameter):
+        tensor.__class__ = _sharded_subclass(plain_class)
+    vars(tensor)["zero3_plain_class"] = plain_class
+    torch_private.set_parameter_flag(tensor, issubclass(plain_class, nn.Parameter))
+
+
+@cache
+def _sharded_subclass(plain_class: type[Tensor]) -> type[ShardedTensor]:
+    return type(plain_class.__name__, (ShardedTensor, plain_class), {})
+
+
+def _users_attributes(tensor: Tensor) -> dict[str, Any]:
+    return {key: value for key, value in vars(tensor).items() if not key.startswith(("zero3_", "_is_param"))}
+
+
+def _refuse_sharded_data(tensor: Tensor, value: Tensor) -> None:
+    if isinstance(value, ShardedTensor) and not isinstance(
+        tensor, ShardedTensor
+    ):  # torch would crash at the next read.
+        raise RuntimeError(
+            f"An ordinary tensor cannot share the memory of {value.zero3_source.name}, which is sharded. "
+            "Write `tensor.data = value.clone()` or `tensor.data.copy_(value)`."
+        )
+
+
+torch_private.guard_data_assignment(_refuse_sharded_data)

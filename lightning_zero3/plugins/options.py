@@ -1,0 +1,91 @@
+"""Reads the strategy's arguments as people type them, and refuses the rest by name."""
+
+import difflib
+import math
+import re
+from collections.abc import Mapping
+from datetime import timedelta
+from decimal import Decimal
+from typing import TypeVar
+
+from lightning_zero3.partition.placement import Fetch, Options
+from lightning_zero3.storage.tiers import Tier
+
+T = TypeVar("T")
+
+_TIERS = {"auto": Tier.HOST, "none": Tier.DEVICE, "cpu": Tier.HOST, "nvme": None}
+_UNITS = {"": 1, "b": 1} | {
+    f"{prefix}{suffix}": base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for suffix, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
+}
+_SIZE = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?)\s*([a-z]*)")
+_NO_DISK = 'this release has no disk tier. Use `strategy="zero3_offload"`, or "cpu" for the offloads.'
+
+
+def read_options(
+    offload_parameters: object,
+    offload_optimizer: object,
+    device_memory: object,
+    host_memory: object,
+    chunk_size: object,
+    nvme_path: object,
+    fetch: object,
+) -> Options:
+    if nvme_path is not None:
+        raise NotImplementedError(f"`nvme_path` is set, but {_NO_DISK}")
+    options = Options(
+        weights=_tier("offload_parameters", offload_parameters),
+        state=_tier("offload_optimizer", offload_optimizer),
+        device_bytes=_budget("device_memory", device_memory),
+        host_bytes=_budget("host_memory", host_memory),
+        chunk_bytes=read_size("chunk_size", chunk_size),
+        fetch=read_choice("fetch", fetch, {way.value: way for way in Fetch}),
+    )
+    if options.chunk_bytes == 0:
+        raise ValueError(f'`chunk_size` must be positive, such as "32MB", but is {chunk_size!r}.')
+    if options.fetch is Fetch.SHARED and options.weights is Tier.DEVICE:
+        raise ValueError(
+            '`fetch="shared"` reads weights from host memory, but `offload_parameters="none"` keeps them on the '
+            'devices. Use `fetch="auto"`.'
+        )
+    return options
+
+
+def read_choice(name: str, value: object, choices: Mapping[str, T]) -> T:
+    text = value.strip().lower() if isinstance(value, str) else ""
+    if text in choices:
+        return choices[text]
+    nearest = "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(text[:40], choices, n=1))
+    raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}, but is {value!r}.{nearest}")
+
+
+def read_size(name: str, value: object) -> int:
+    """Bytes, from a number or from text such as "40GB", "1.5 GiB" or "4e10"."""
+    match = (
+        _SIZE.fullmatch(str(value).strip().lower().replace("_", "")) if isinstance(value, str | int | float) else None
+    )
+    if match is None or match[2] not in _UNITS:
+        raise ValueError(f'`{name}` must be a number of bytes or a size such as "40GB" or "1.5GiB", but is {value!r}.')
+    nbytes = Decimal(match[1]) * _UNITS[match[2]]
+    if _UNITS[match[2]] == 1 and nbytes != nbytes.to_integral_value():  # Probably meant as a share, or as gigabytes.
+        raise ValueError(f'`{name}` counts bytes, so {value!r} is not a size. Give a unit, as in "{match[1]}GB".')
+    return int(nbytes)
+
+
+def read_timeout(value: object) -> timedelta:
+    if isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value):
+        value = timedelta(seconds=value)
+    if not isinstance(value, timedelta) or value <= timedelta(0):
+        raise ValueError(f"`timeout` must be a positive timedelta or number of seconds, but is {value!r}.")
+    return value
+
+
+def _tier(name: str, value: object) -> Tier:
+    if (tier := read_choice(name, value, _TIERS)) is None:
+        raise NotImplementedError(f'`{name}` is "nvme", but {_NO_DISK}')
+    return tier
+
+
+def _budget(name: str, value: object) -> int | None:
+    return None if value is None or str(value).strip().lower() == "auto" else read_size(name, value)

@@ -1,0 +1,244 @@
+"""The strategy: DDP's launchers, collectives and hook order, with the partitioner in the place of its wrapper."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.accelerators import Accelerator, CPUAccelerator, CUDAAccelerator
+from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, Precision, TorchCheckpointIO
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.states import TrainerFn
+from torch import Tensor
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_zero3.checkpoint import archive, files, masters
+from lightning_zero3.optim.offload import OffloadOptimizer
+from lightning_zero3.optim.unfused import sharding_new_state
+from lightning_zero3.partition.partitioner import Partitioner
+from lightning_zero3.partition.team import Team
+from lightning_zero3.plugins.options import read_options, read_timeout
+from lightning_zero3.plugins.precision import autocast_dtype, connect, converted
+from lightning_zero3.plugins.replica import Replica
+from lightning_zero3.storage.tiers import Role, Tier
+
+
+class Zero3Strategy(DDPStrategy):
+    """ZeRO-3 with offload: trains what trains under "ddp", to the same numbers, in a fraction of the GPU memory.
+
+    Args:
+        offload_parameters: Where the weights live: "cpu", or "none" for shards on the devices. "auto" means "cpu".
+        offload_optimizer: Where gradients and optimizer state live, and the update runs. The values are the same.
+        device_memory: The most to keep on each device, in bytes or as "40GB". By default, what is not offloaded
+            and a tenth of the free memory. With 0, only what the running operator needs.
+        host_memory: The most to keep in each machine's memory, in bytes or as "40GB". By default, what is free.
+        chunk_size: Parameters are packed into chunks of this size, which move as one.
+        nvme_path: The folder for the disk tier, which this release refuses.
+        fetch: How a rank gets the shards of the others: "shared" memory, "all_gather", or "auto" for shared
+            wherever that is possible.
+        timeout: The longest that any rank waits for another, as a timedelta or in seconds.
+        process_group_backend: As for `DDPStrategy`: "nccl" on GPUs and "gloo" on the CPU unless set.
+        accelerator: Normally left to the Trainer.
+        parallel_devices: Normally left to the Trainer.
+        cluster_environment: Normally left to the Trainer.
+        checkpoint_io: Normally left to the Trainer.
+        precision_plugin: Normally left to the Trainer.
+    """
+
+    strategy_name = "zero3_offload"
+
+    def __init__(
+        self,
+        *,
+        offload_parameters: str = "auto",
+        offload_optimizer: str = "auto",
+        device_memory: int | float | str | None = None,
+        host_memory: int | float | str | None = None,
+        chunk_size: int | float | str = "32MiB",
+        nvme_path: str | Path | None = None,
+        fetch: str = "auto",
+        timeout: int | float | timedelta | None = None,
+        process_group_backend: str | None = None,
+        accelerator: Accelerator | None = None,
+        parallel_devices: list[torch.device] | None = None,
+        cluster_environment: ClusterEnvironment | None = None,
+        checkpoint_io: CheckpointIO | None = None,
+        precision_plugin: Precision | None = None,
+    ) -> None:
+        self._options = read_options(
+            offload_parameters, offload_optimizer, device_memory, host_memory, chunk_size, nvme_path, fetch
+        )
+        self._wait_limit = torch.distributed.default_pg_timeout if timeout is None else read_timeout(timeout)
+        self._partitioner: Partitioner | None = None
+        self._offloaded: dict[int, OffloadOptimizer] = {}
+        self._masters: Mapping[str, Tensor] = {}  # Kept between runs, like the optimizers.
+        self._failed = False
+        super().__init__(
+            accelerator,
+            parallel_devices,
+            cluster_environment,
+            checkpoint_io,
+            precision_plugin,
+            process_group_backend=process_group_backend,
+            timeout=self._wait_limit,
+        )
+
+    def memory_usage(self) -> dict[str, dict[str, int]]:
+        """Bytes that the running strategy holds, by use: on this rank's "device", and on this machine's "host"."""
+        if self._partitioner is None:
+            return {tier.value: {} for tier in Tier}
+        used = self._partitioner.store.ledger.used
+        usage = {tier.value: {role.value: used[tier][role] for role in Role if used[tier][role]} for tier in Tier}
+        if self._partitioner.cache.nbytes:
+            usage[Tier.DEVICE.value]["cached weights"] = self._partitioner.cache.nbytes
+        return usage
+
+    @property
+    @override
+    def precision_plugin(self) -> Precision:
+        return super().precision_plugin
+
+    @precision_plugin.setter
+    def precision_plugin(self, plugin: Precision | None) -> None:
+        # None must stay None: a default of ours would silently win over `Trainer(precision=...)`.
+        self._precision_plugin = plugin and converted(plugin, _device_type(self.accelerator))
+
+    @property
+    @override
+    def optimizers(self) -> list[Optimizer]:
+        return super().optimizers
+
+    @optimizers.setter
+    def optimizers(self, optimizers: list[Optimizer]) -> None:
+        DDPStrategy.optimizers.fset(self, optimizers)  # type: ignore[attr-defined]
+        self._attach_optimizers()
+
+    @override
+    def setup(self, trainer: Trainer) -> None:
+        assert self.accelerator is not None and self.model is not None
+        self.accelerator.setup(trainer)
+        fitting = trainer.state.fn == TrainerFn.FITTING
+        if fitting:
+            self.optimizers, self.lr_scheduler_configs = [], []  # An earlier fit's state makes room for the new.
+            if self._layer_sync:
+                self.model = self._layer_sync.apply(self.model)
+        self.precision_plugin.convert_module(self.model)
+
+        team = Team(self.global_rank, self.world_size, self.node_rank, self._wait_limit)
+        autocast = autocast_dtype(self.precision_plugin)
+        partitioner = self._partitioner = Partitioner(self.model, self._options, team, self.root_device, autocast)
+        partitioner.adopt(everywhere=True)
+        connect(self.precision_plugin, partitioner)
+        self.model_to_device()  # Only buffers move: the parameters show that device already.
+        self.model = replica = Replica(partitioner, fitting)
+        replica.broadcast_buffers()
+
+        if fitting:
+            masters.restore(partitioner.module, self._masters)
+            self._masters = {}
+            self.setup_optimizers(trainer)
+            sums = self.world_size > 1 or trainer.accumulate_grad_batches > 1
+            needs = sum((offloaded.needs(sums) for offloaded in self._offloaded.values()), Counter[Role]())
+            partitioner.store.ledger.require(self._options.state, needs)
+        self.setup_precision_plugin()
+
+    @override
+    def setup_optimizers(self, trainer: Trainer) -> None:
+        with sharding_new_state(self._partitioner) if self._partitioner else nullcontext():
+            super().setup_optimizers(trainer)
+
+    @override
+    def optimizer_step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if id(optimizer) not in self._offloaded:  # It was put into `trainer.optimizers` in place.
+            self._attach_optimizers()
+        return super().optimizer_step(optimizer, *args, **kwargs)
+
+    @contextmanager
+    @override
+    def block_backward_sync(self) -> Iterator[None]:
+        with self.model.no_sync() if isinstance(self.model, Replica) else nullcontext():
+            yield
+
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
+        checkpoint = masters.add_to(checkpoint, self._all_masters())
+        if type(self.checkpoint_io) is not TorchCheckpointIO or storage_options is not None:
+            super().save_checkpoint(
+                archive.with_plain_tensors(checkpoint, self.is_global_zero), filepath, storage_options
+            )
+        elif self.is_global_zero:
+            with files.replacing(filepath) as file:
+                archive.save(checkpoint, file)
+        else:
+            archive.join_save(checkpoint)
+
+    @override
+    def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
+        if type(self.checkpoint_io) is TorchCheckpointIO and files.can_map(checkpoint_path):
+            return files.load_mapped(checkpoint_path, weights_only)
+        return super().load_checkpoint(checkpoint_path, weights_only)
+
+    @override
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        masters.found_in(checkpoint)  # Refuses a newer format before anything is overwritten.
+        super().load_model_state_dict(checkpoint, strict)
+
+    @override
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        assert self.lightning_module is not None
+        masters.restore(self.lightning_module, masters.found_in(checkpoint))
+        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+            self._offloaded.get(id(optimizer), optimizer).load_state_dict(state)
+
+    @override
+    def on_exception(self, exception: BaseException) -> None:
+        self._failed = True
+        if self._partitioner is not None:
+            self._partitioner.team.give_up(exception)
+
+    @override
+    def teardown(self) -> None:
+        together, self._failed = not self._failed or self.world_size == 1, False
+        self._masters = self._all_masters()
+        partitioner, self._partitioner = self._partitioner, None
+        while self._offloaded:
+            self._offloaded.popitem()[1].detach()
+        if partitioner is not None:
+            self.model = partitioner.module
+            partitioner.close(together)
+        super().teardown()
+
+    @classmethod
+    @override
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        """Our names come from plugins/registration.py, and DDP's must not be registered for this class."""
+
+    def _attach_optimizers(self) -> None:
+        partitioner = self._partitioner
+        if partitioner is None or not isinstance(self.model, Replica) or not self.model.fitting:
+            return
+        present = {id(optimizer): optimizer for optimizer in self.optimizers}
+        for key in self._offloaded.keys() - present.keys():
+            self._offloaded.pop(key).detach()
+        for key, optimizer in present.items():
+            if key not in self._offloaded:
+                self._offloaded[key] = OffloadOptimizer(optimizer, partitioner)
+
+    def _all_masters(self) -> Mapping[str, Tensor]:
+        return {**self._masters, **(self._partitioner.masters() if self._partitioner else {})}
+
+
+def _device_type(accelerator: Accelerator | None) -> str | None:
+    if accelerator is None:
+        return None
+    if not isinstance(accelerator, CPUAccelerator | CUDAAccelerator):
+        raise ValueError(
+            f"`Zero3Strategy` runs on CUDA and on the CPU, not with {type(accelerator).__name__}. "
+            'Pass `Trainer(accelerator="cuda")` or `"cpu"`.'
+        )
+    return "cuda" if isinstance(accelerator, CUDAAccelerator) else "cpu"

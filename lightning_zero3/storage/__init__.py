@@ -1,0 +1,1 @@
+"""The tiers of memory, and copies between them. Only this folder makes streams and events."""

@@ -1,0 +1,100 @@
+"""Host memory that we map ourselves: at exact size, zeroed, and freed with the last tensor that views it.
+
+torch's pinned allocator rounds sizes up to powers of two and is several times slower to fill.
+"""
+
+import ctypes
+import mmap
+import os
+import warnings
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+
+import torch
+from torch import Tensor
+
+_HUGE_PAGE_BYTES = 2 << 20
+_ALIGNMENT_BYTES = 256
+_MAP_FAILED = ctypes.c_void_p(-1).value
+
+# Python's own mmap objects keep a file descriptor each, and unmap in a forked child what was never mapped there.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def map_memory(nbytes: int, descriptor: int | None = None, lock: bool = False) -> Tensor:
+    """Bytes of this process's own, or those of an open file. `lock` makes them reachable by the GPU's copy engines.
+
+    Forked children do not get them: after a fork (DataLoader workers), every page we rewrote would be copied.
+    """
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS if descriptor is None else mmap.MAP_SHARED
+    length = nbytes + (_HUGE_PAGE_BYTES if descriptor is None else 0)  # The slack is for alignment, and never touched.
+    base = _libc.mmap(
+        None, length, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1 if descriptor is None else descriptor, 0
+    )
+    if base == _MAP_FAILED:
+        raise MemoryError(f"Could not map {nbytes:,} bytes of host memory: {os.strerror(ctypes.get_errno())}.")
+    address = base + (-base % _HUGE_PAGE_BYTES if descriptor is None else 0)
+    _libc.madvise(base, length, mmap.MADV_DONTFORK)
+    _libc.madvise(address, nbytes, mmap.MADV_HUGEPAGE)
+
+    buffer = (ctypes.c_uint8 * nbytes).from_address(address)
+    with torch.inference_mode(False):
+        memory = torch.frombuffer(buffer, dtype=torch.uint8)
+    if lock and descriptor is None:
+        memory.zero_()  # torch's threads fault the pages in faster than the driver's one.
+    locked = address if lock and _lock(address, nbytes) else None
+    weakref.finalize(buffer, _unmap, os.getpid(), base, length, locked).atexit = False
+    return memory
+
+
+def _lock(address: int, nbytes: int) -> bool:
+    if int(torch.cuda.cudart().cudaHostRegister(address, nbytes, 0)) == 0:
+        return True
+    with suppress(RuntimeError):  # The failure is left as CUDA's last error, for the next launch to raise.
+        torch.ones(1, device="cuda")
+    _warn_unlocked()
+    return False
+
+
+@cache
+def _warn_unlocked() -> None:
+    warnings.warn(
+        "Host memory could not be page-locked, so copies to and from the GPU are slower and do not overlap with "
+        "compute. Raise the locked-memory limit (`ulimit -l`, or `--ulimit memlock=-1` for Docker).",
+        stacklevel=1,
+    )
+
+
+def _unmap(owner_pid: int, base: int, length: int, locked: int | None) -> None:
+    if os.getpid() == owner_pid:
+        if locked is not None:
+            torch.cuda.cudart().cudaHostUnregister(locked)
+        _libc.munmap(base, length)
+
+
+def return_freed_memory() -> None:
+    """Hand the heap's free pages back to the system. glibc otherwise keeps the place of a model that we replaced."""
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
+
+
+class Arena:
+    """Hands out zeroed bytes. Small requests share a mapping, because a process may only have so many."""
+
+    def __init__(self, map_bytes: Callable[[int], Tensor]) -> None:
+        self._map_bytes = map_bytes
+        self._free = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def take(self, nbytes: int) -> Tensor:
+        if nbytes > _HUGE_PAGE_BYTES // 8:
+            return self._map_bytes(nbytes)
+        if nbytes > len(self._free):
+            self._free = self._map_bytes(_HUGE_PAGE_BYTES)
+        taken, self._free = self._free[:nbytes], self._free[nbytes + -nbytes % _ALIGNMENT_BYTES :]
+        return taken

@@ -1,0 +1,66 @@
+"""What this process may really use: the machine's memory and CPUs, less what its cgroups withhold."""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
+
+
+def free_host_bytes() -> int:
+    free = psutil.virtual_memory().available
+    for folder in _cgroup_folders("memory"):
+        for limit, usage, prefix in (
+            ("memory.max", "memory.current", ""),
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+        ):
+            with suppress(OSError, ValueError):  # The other version of cgroups, or "max".
+                stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                reclaimable = sum(int(stats.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive"))
+                free = min(free, int((folder / limit).read_text()) - int((folder / usage).read_text()) + reclaimable)
+    return max(free, 0)
+
+
+def free_device_bytes(device: torch.device) -> int:
+    """What torch could still allocate on a GPU."""
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def cpu_quota() -> float:
+    """How many CPUs' worth of time the cgroups allow."""
+    quota = math.inf
+    for folder in _cgroup_folders("cpu"):
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):
+                time_us, period_us = map(int, " ".join((folder / name).read_text() for name in files).split())
+                if time_us > 0:
+                    quota = min(quota, time_us / period_us)
+    return quota
+
+
+def own_cpus() -> set[int]:
+    return os.sched_getaffinity(0)
+
+
+def fair_threads(cpus: Collection[int], cpus_by_rank: Sequence[Collection[int]], quota: float) -> int:
+    """This rank's share of its `cpus`, given those of every rank on the machine (itself included)."""
+    users = Counter(cpu for theirs in cpus_by_rank for cpu in theirs)
+    share = round(sum(1 / users[cpu] for cpu in cpus), 6)
+    return max(1, int(min(share, quota * share / len(users))))
+
+
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    """This process's cgroup and its ancestors, in both versions. A limit on any of them binds."""
+    with suppress(OSError):
+        for line in OWN_CGROUPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                own = Path(path.lstrip("/"))
+                yield from (CGROUP_ROOT / (controller if controllers else "") / part for part in (own, *own.parents))

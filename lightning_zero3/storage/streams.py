@@ -1,0 +1,105 @@
+"""Copies that overlap with compute. On the CPU accelerator the same calls simply copy.
+
+Note [Memory and streams]
+Device memory is always allocated on the stream that computes, and a copy stream first waits for that stream. A
+`Transfer` holds both ends of its copy until the computing stream has been told to wait for it. So a freed block is
+safe to reuse at once, memory does not grow when the host runs ahead, and `record_stream` is needed only when the
+user computes on a second stream.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(eq=False)
+class Transfer:
+    result: Tensor
+    source: Tensor | None = None  # Must not be freed or refilled until `done` has passed.
+    done: torch.Event | None = None
+    home: torch.Stream | None = None  # The stream whose memory the device's end is.
+
+    def wait(self) -> Tensor:
+        """Order the current stream after the copy. The host runs on."""
+        if self.home is not None:
+            self.settle()
+            if (current := torch.accelerator.current_stream(self.home.device_index)) != self.home:
+                current.wait_stream(self.home)
+                self.result.record_stream(current)
+        return self.result
+
+    def settle(self) -> None:
+        """Make it safe to drop this transfer."""
+        if self.done is not None and self.home is not None:
+            self.home.wait_event(self.done)
+            self.done = None
+
+
+class Streams:
+    """One stream towards the device and one away from it, since the link carries both at once."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._inward = torch.Stream(device) if device.type == "cuda" else None
+        self._outward = torch.Stream(device) if device.type == "cuda" else None
+
+    def fetch(self, source: Tensor) -> Transfer:
+        """Start a copy of `source` into new memory on the device."""
+        return self._copy(self._inward, torch.empty(source.shape, dtype=source.dtype, device=self.device), source)
+
+    def offload(self, target: Tensor, source: Tensor) -> Transfer:
+        """Start a copy of `source`, which the current stream may still be computing."""
+        return self._copy(self._outward, target, source)
+
+    def mark(self) -> Callable[[], None]:
+        """A function by which another thread can block until all compute and offloads queued so far have ended."""
+        if self._outward is None:
+            return lambda: None
+        self._outward.wait_stream(torch.accelerator.current_stream(self.device))
+        event = torch.cuda.Event(blocking=True)  # Sleeps instead of spinning: the kernels want every core.
+        event.record(self._outward)  # type: ignore[arg-type]
+        return event.synchronize
+
+    def drain(self) -> None:
+        """Block until the device is idle, which is when host memory that it reads or writes may be touched."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def _copy(self, stream: torch.Stream | None, target: Tensor, source: Tensor) -> Transfer:
+        if stream is None:
+            return Transfer(target.copy_(source))
+        home = torch.accelerator.current_stream(self.device)
+        stream.wait_stream(home)
+        with stream:
+            target.copy_(source, non_blocking=True)
+        return Transfer(target, source, stream.record_event(), home)
+
+
+def use_own_stream(device: torch.device) -> None:
+    """Give the calling thread a stream of its own, so that its work overlaps with compute."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.cuda.set_stream(torch.cuda.Stream(device))
+
+
+def finish_own_stream(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+
+
+@contextmanager
+def staged(tensors: Sequence[Tensor], device: torch.device, write_back: bool) -> Iterator[list[Tensor]]:
+    """The tensors themselves where they are on `device`, and copies of the others. For tiles, on a worker thread."""
+    copies = [
+        tensor
+        if tensor.device == device
+        else torch.empty(tensor.shape, dtype=tensor.dtype, device=device, pin_memory=device.type == "cpu").copy_(tensor)
+        for tensor in tensors
+    ]
+    yield copies
+    for tensor, copy in zip(tensors, copies, strict=True):
+        if write_back and copy is not tensor:
+            tensor.copy_(copy)

@@ -1,0 +1,59 @@
+"""The tiers, and the ledger that keeps each within its budget."""
+
+import weakref
+from collections import Counter
+from enum import Enum
+
+TILE_NUMEL = 1 << 22  # State moves between tiers in pieces of this size, whatever the size of a parameter.
+
+
+class Tier(Enum):
+    DEVICE = "device"
+    HOST = "host"
+
+
+class Role(Enum):
+    WEIGHTS = "weights"
+    MASTERS = "masters"
+    GRADIENTS = "gradients"
+    STATE = "optimizer state"
+
+
+def format_bytes(nbytes: float) -> str:
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if nbytes >= size:
+            return f"{nbytes / size:.1f} {unit}"
+    return f"{nbytes:.0f} bytes"
+
+
+class Ledger:
+    """Bytes in use, by tier and role: on this rank's device, and on the host for all the ranks of this machine."""
+
+    def __init__(self, limits: dict[Tier, int]) -> None:
+        self.limits = limits
+        self.used: dict[Tier, Counter[Role]] = {tier: Counter() for tier in Tier}
+
+    def free(self, tier: Tier) -> int:
+        return self.limits[tier] - self.used[tier].total()
+
+    def require(self, tier: Tier, more: Counter[Role]) -> None:
+        """Raise unless `tier` has room for that many more bytes."""
+        if more.total() <= self.free(tier):
+            return
+        needs = self.used[tier] + more
+        parts = ", ".join(f"{format_bytes(needs[role])} of {role.value}" for role in Role if needs[role])
+        remedy = {
+            Tier.DEVICE: 'Set `offload_optimizer` and `offload_parameters` to "cpu", or use more devices.',
+            Tier.HOST: 'Freeze some parameters, or keep part on the GPUs with `offload_parameters="none"`.',
+        }
+        raise MemoryError(
+            f"The model needs {format_bytes(needs.total())} of {tier.value} memory ({parts}), but only "
+            f"{format_bytes(self.limits[tier])} may be used: that is `{tier.value}_memory`, or what was free if it is "
+            f"not set. {remedy[tier]}"
+        )
+
+    def charge(self, owner: object, tier: Tier, role: Role, nbytes: int) -> None:
+        """Count `nbytes` for as long as `owner` lives."""
+        self.require(tier, Counter({role: nbytes}))
+        self.used[tier][role] += nbytes
+        weakref.finalize(owner, self.used[tier].subtract, {role: nbytes}).atexit = False

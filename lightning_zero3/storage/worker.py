@@ -1,0 +1,41 @@
+"""A thread that runs jobs in order, behind the training loop."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+import torch
+
+from lightning_zero3.storage.streams import finish_own_stream, use_own_stream
+
+T = TypeVar("T")
+
+
+class Worker:
+    """A job's future is done only when its work on the device is too. After one job fails, all later ones do."""
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        self._device = device
+        self._thread = ThreadPoolExecutor(1, f"zero3-{name}", use_own_stream, (device,))
+        self._failure: BaseException | None = None
+
+    def submit(self, job: Callable[[], T], then: Callable[[], None] = lambda: None) -> Future[T]:
+        """Queue `job`. `then` runs once its results are in memory, before the future is done."""
+        return self._thread.submit(self._run, job, then)
+
+    def close(self, wait: bool) -> None:
+        """End the thread when the queued jobs have run."""
+        self._thread.shutdown(wait)
+
+    def _run(self, job: Callable[[], T], then: Callable[[], None]) -> T:
+        if self._failure is not None:
+            raise self._failure
+        try:
+            with torch.no_grad():
+                result = job()
+            finish_own_stream(self._device)
+            then()
+        except BaseException as error:
+            self._failure = error
+            raise
+        return result

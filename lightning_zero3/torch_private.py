@@ -1,0 +1,132 @@
+"""Every private torch API that we use, each behind a name that says what it is for.
+
+tests/test_torch_private.py checks each one, so a new torch that changes it fails there first.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey
+
+Operator = torch._ops.OpOverload
+T = TypeVar("T", bound=Tensor)
+
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+_library = torch.library.Library("aten", "IMPL")
+
+
+def make_wrapper(
+    cls: type[T], size: Sequence[int], stride: Sequence[int], offset: int, dtype: torch.dtype, device: torch.device
+) -> T:
+    """A tensor with a shape and no memory. C++ that asks for its pointer gets an error instead of a null."""
+    wrapper = Tensor._make_wrapper_subclass(cls, size, stride, offset, dtype=dtype, device=device)
+    torch._C._set_throw_on_mutable_data_ptr(wrapper)
+    return wrapper
+
+
+def swap_contents(tensor: Tensor, other: Tensor) -> None:
+    """Exchange classes and values, but leave `tensor` its identity, its attributes and its hooks.
+
+    `torch.utils.swap_tensors` refuses tensors with weak references or live views, and drops attributes and hooks.
+    """
+    other.requires_grad_(tensor.requires_grad)
+    tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+    torch._C._swap_tensor_impl(tensor, other)
+    for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if getattr(tensor, hooks) is not None:
+            setattr(tensor, hooks, getattr(tensor, hooks))  # Assigning them attaches them to the new contents.
+
+
+def set_parameter_flag(tensor: Tensor, flag: bool) -> None:
+    """Decide `isinstance(tensor, nn.Parameter)` for a tensor subclass."""
+    if flag:
+        vars(tensor)["_is_param"] = True
+    else:
+        vars(tensor).pop("_is_param", None)
+
+
+def run_hook_last(parameter: Tensor, handle: torch.utils.hooks.RemovableHandle) -> None:
+    """Move one of a parameter's post-accumulate hooks behind the others."""
+    hooks: Any = parameter._post_accumulate_grad_hooks
+    hooks[handle.id] = hooks.pop(handle.id)
+
+
+def run_step_hook_first(optimizer: torch.optim.Optimizer, handle: torch.utils.hooks.RemovableHandle) -> None:
+    """Move one of an optimizer's post-step hooks before the others."""
+    optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def argument_names(operator: Operator) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
+
+
+def written_names(operator: Operator) -> list[str]:
+    """The arguments that the operator's schema marks as written."""
+    return [arg.name for arg in operator._schema.arguments if arg.alias_info and arg.alias_info.is_write]
+
+
+def is_composite(operator: Operator) -> bool:
+    """Whether the operator is only ever a sequence of others. Such a one reaches a subclass in inference mode."""
+    has_kernel = operator.has_kernel_for_dispatch_key
+    return has_kernel(DispatchKey.CompositeImplicitAutograd) and not operator.has_kernel_for_any_dispatch_key(
+        torch._C.DispatchKeySet(DispatchKey.CPU).add(DispatchKey.CUDA).add(DispatchKey.CompositeExplicitAutograd)
+    )
+
+
+def decompose(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run a composite operator's C++ body as torch would for plain tensors, with the caller's autocast state."""
+    with torch.overrides.enable_reentrant_dispatch():
+        return operator._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def set_geometry(wrapper: Tensor, size: Sequence[int], stride: Sequence[int], offset: int) -> None:
+    """Change a wrapper's shape in place, from inside its own dispatch."""
+    with torch._C._DisableTorchDispatch():
+        wrapper.as_strided_(size, stride, offset)
+
+
+def guard_data_assignment(check: Callable[[Tensor, Tensor], None]) -> None:
+    """Call `check(tensor, value)` before `tensor.data = value`, whenever either is a dispatching subclass."""
+    operator = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def guarded(tensor: Tensor, value: Tensor) -> bool:
+        check(tensor, value)
+        return operator._op_dk(DispatchKey.CompositeImplicitAutograd, tensor, value)
+
+    _library.impl(operator, guarded, "PythonTLSSnapshot")
+
+
+def wait_for_collective(work: Any) -> None:
+    """Wait for the boxed handle that a `c10d` operator returns."""
+    if (unboxed := torch.distributed.Work.unbox(work)) is not None:  # NCCL gives none to a synchronous call.
+        unboxed.wait()
+
+
+def broadcast_coalesced(tensors: list[Tensor]) -> None:
+    """Give every rank the values of rank 0, as DDP does for buffers: without bumping version counters."""
+    torch.distributed._broadcast_coalesced(torch.distributed.group.WORLD, tensors, 250 << 20, 0)  # type: ignore[arg-type]
+
+
+def saved_tensor_recipe(storage: object, tensor: Tensor) -> tuple[Any, ...]:
+    """What `torch.save` pickles for a tensor of this geometry whose values are in `storage`."""
+    geometry = (0, tuple(tensor.shape), tensor.stride(), False, {})
+    if saved_storage_type(tensor.dtype) is torch.UntypedStorage:
+        return torch._utils._rebuild_tensor_v3, (storage, *geometry, tensor.dtype)
+    return torch._utils._rebuild_tensor_v2, (storage, *geometry)
+
+
+def saved_storage_type(dtype: torch.dtype) -> type:
+    """The class by which a file of `torch.save` names a storage of `dtype`."""
+    name = torch.storage._dtype_to_storage_type_map().get(dtype)
+    return getattr(torch, name) if name else torch.UntypedStorage
+
+
+def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:
+    """`storage.untyped()` without its deprecation warning: pickling a tensor still yields typed storages."""
+    return storage._untyped_storage
