@@ -18,7 +18,7 @@ _library = torch.library.Library("aten", "IMPL")
 
 
 def make_wrapper(
-    cls: type[T], size: Sequence[int], stride: Sequence[int], offset: int, dtype: torch.dtype, device: torch.device
+    cls: type[T], size: Sequence[int], stride: Sequence[int], offset: Any, dtype: torch.dtype, device: torch.device
 ) -> T:
     """A tensor with a shape and no memory. C++ that asks for its pointer gets an error instead of a null."""
     wrapper = Tensor._make_wrapper_subclass(cls, size, stride, offset, dtype=dtype, device=device)
@@ -55,7 +55,8 @@ def run_hook_last(parameter: Tensor, handle: torch.utils.hooks.RemovableHandle) 
 
 def run_step_hook_first(optimizer: torch.optim.Optimizer, handle: torch.utils.hooks.RemovableHandle) -> None:
     """Move one of an optimizer's post-step hooks before the others."""
-    optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)
+    hooks: Any = optimizer._optimizer_step_post_hooks
+    hooks.move_to_end(handle.id, last=False)
 
 
 def in_backward() -> bool:
@@ -115,7 +116,7 @@ def broadcast_coalesced(tensors: list[Tensor]) -> None:
 
 def saved_tensor_recipe(storage: object, tensor: Tensor) -> tuple[Any, ...]:
     """What `torch.save` pickles for a tensor of this geometry whose values are in `storage`."""
-    geometry = (0, tuple(tensor.shape), tensor.stride(), False, {})
+    geometry: tuple[Any, ...] = (0, tuple(tensor.shape), tensor.stride(), False, {})
     if saved_storage_type(tensor.dtype) is torch.UntypedStorage:
         return torch._utils._rebuild_tensor_v3, (storage, *geometry, tensor.dtype)
     return torch._utils._rebuild_tensor_v2, (storage, *geometry)

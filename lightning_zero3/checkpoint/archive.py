@@ -32,10 +32,13 @@ class _ShardedStorage:
     dtype: torch.dtype
 
 
+_Storage = _ShardedStorage | torch.UntypedStorage
+
+
 class _Pickler(pickle.Pickler):
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, protocol=2)  # The one that `weights_only=True` reads.
-        self.records: dict[object, tuple[str, _ShardedStorage | torch.UntypedStorage]] = {}
+        self.records: dict[_Storage, str] = {}
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, ShardedTensor) and is_whole(value) and not isinstance(value, nn.Parameter):
@@ -45,17 +48,18 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
     def persistent_id(self, value: Any) -> Any:
-        storage: _ShardedStorage | torch.UntypedStorage
         if isinstance(value, _ShardedStorage):  # Tied weights have equal ones, and so share a record.
-            identity, storage, dtype, nbytes = value, value, value.dtype, value.source.numel * value.dtype.itemsize
-        elif isinstance(value, torch.TypedStorage | torch.UntypedStorage):
-            typed = isinstance(value, torch.TypedStorage)
-            storage, dtype = (torch_private.untyped(value), value.dtype) if typed else (value, None)
-            identity, nbytes = (id(storage), dtype), storage.nbytes()
-        else:
-            return None
-        key, _ = self.records.setdefault(identity, (str(len(self.records)), storage))
-        kind = torch_private.saved_storage_type(dtype) if dtype else torch.UntypedStorage
+            return self._record(value, value.dtype, value.source.numel * value.dtype.itemsize)
+        if isinstance(value, torch.TypedStorage):
+            storage = torch_private.untyped(value)
+            return self._record(storage, value.dtype, storage.nbytes())
+        if isinstance(value, torch.UntypedStorage):
+            return self._record(value, torch.uint8, value.nbytes())
+        return None
+
+    def _record(self, storage: _Storage, dtype: torch.dtype, nbytes: int) -> tuple[Any, ...]:
+        key = self.records.setdefault(storage, str(len(self.records)))
+        kind = torch_private.saved_storage_type(dtype)
         return "storage", kind, key, "cpu", nbytes if kind is torch.UntypedStorage else nbytes // dtype.itemsize
 
 
@@ -65,13 +69,13 @@ def save(checkpoint: object, file: IO[bytes]) -> None:
     with zipfile.ZipFile(file, "w") as archive:
         for name, content in (("data.pkl", index), ("byteorder", sys.byteorder.encode()), ("version", b"3\n")):
             _add(archive, file, name, memoryview(content))
-        for key, storage in pickler.records.values():
+        for storage, key in pickler.records.items():
             _add(archive, file, f"data/{key}", _bytes_of(storage).numpy().data)
 
 
 def join_save(checkpoint: object) -> None:
     """Serve the reads that the writing rank cannot do alone."""
-    for _, storage in _pickle(checkpoint)[1].records.values():
+    for storage in _pickle(checkpoint)[1].records:
         if isinstance(storage, _ShardedStorage) and storage.source.home.is_collective:
             _bytes_of(storage)
 
@@ -93,7 +97,7 @@ def _pickle(checkpoint: object) -> tuple[bytes, _Pickler]:
     return index.getvalue(), pickler
 
 
-def _bytes_of(storage: _ShardedStorage | torch.UntypedStorage) -> Tensor:
+def _bytes_of(storage: _Storage) -> Tensor:
     if isinstance(storage, _ShardedStorage):
         values = storage.source.home.read(storage.dtype, HOST)
         return values.view(torch.uint8) if values.numel() else torch.empty(0, dtype=torch.uint8, device=HOST)

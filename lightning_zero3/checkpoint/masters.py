@@ -1,4 +1,4 @@
-"""Our one addition to Lightning's checkpoint: the fp32 masters of 16-bit parameters. docs/checkpoints.md has the format."""
+"""Our one addition to Lightning's checkpoint: the fp32 masters of 16-bit parameters. See docs/checkpoints.md."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -136,7 +136,8 @@ def _one_at_a_time(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, 
     """An operator over lists would otherwise have a whole model on the device at once."""
     if not isinstance(args[0], list):
         return handler(operator, args, kwargs)
-    names, results = torch_private.argument_names(operator), []
+    names = torch_private.argument_names(operator)
+    results: list[Tensor] = []
     for index in range(len(args[0])):
         own = (
             arg[index : index + 1] if isinstance(arg, list) or name == "scalars" else arg
@@ -196,7 +197,7 @@ def _set(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     if len(args) != 2 or not isinstance(args[1], Tensor):
         raise RuntimeError("A sharded tensor has no storage to set. Assign the new value to `.data` instead.")
     if not isinstance(args[0], SourceView):
-        return operator(args[0], values_of(args[1]).clone())
+        return operator(args[0], map_views(values_of, args[1]).clone())
     args[0].data = args[1]
     return args[0]
 

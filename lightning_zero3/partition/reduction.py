@@ -130,7 +130,7 @@ class Round:
                 bucket[slot.span.slice].copy_(gradient)
         self._waiting.pop(chunk, None)
         shard = torch.empty(chunk.layout.shard_numel, dtype=dtype, device=device)
-        real = [tensor.view(dtype.to_real()) for tensor in (shard, bucket)]
+        real = shard.view(dtype.to_real()), bucket.view(dtype.to_real())
         work = _reduce_scatter(*real, group=self._group, async_op=True)
         pieces = [(slot, shard[chunk.weight.piece(slot.span)[0].slice]) for slot in self._slots[chunk]]
         # The job holds `real` until it ends: NCCL lets go of its tensors when `wait` is called, not when it is done.

@@ -48,13 +48,13 @@ class ShardedTensor(SourceView):
 
     @classmethod
     @torch.compiler.disable
-    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return dispatch(operator, args, kwargs or {})
 
     def zero3_like(self, geometry: Tensor, source: Source | None = None) -> "ShardedTensor":
         return wrap(source or self.zero3_source, geometry, self.device)
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return _base_data.__get__(self)
 
@@ -92,7 +92,7 @@ class ShardedTensor(SourceView):
 
     def data_ptr(self) -> int:
         """The address of a copy, for code that reads through a pointer, such as a Triton kernel."""
-        return self._lend().data_ptr() + self.storage_offset() * self.element_size()
+        return self._lend().data_ptr() + int(self.storage_offset()) * self.element_size()
 
     def untyped_storage(self) -> torch.UntypedStorage:
         return self._lend().untyped_storage()
@@ -104,7 +104,7 @@ class ShardedTensor(SourceView):
                 f"The optimizer asked for the address of {source.name}, which is sharded: what its kernel wrote "
                 "there would be lost. Use an optimizer made of torch operators; `torch.optim.AdamW` runs fused."
             )
-        loan = source.loan and source.loan()  # Tied weights are recognised by their equal addresses.
+        loan = source.loan() if source.loan else None  # Tied weights are recognised by their equal addresses.
         if loan is None or (loan.dtype, loan.device) != (self.dtype, self.device):
             loan = source.home.read(self.dtype, self.device).clone()
             source.loan = weakref.ref(loan)
@@ -124,7 +124,7 @@ class ShardedTensor(SourceView):
     def tolist(self) -> Any:
         return values_of(self, HOST).tolist()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         if self.zero3_source.home.is_collective:  # A debugger or a log line must not start a collective.
             return f"ShardedTensor({self.zero3_source.name}, size={tuple(self.shape)}, dtype={self.dtype})"
         return repr(self._as_plain_class(self._copy()))

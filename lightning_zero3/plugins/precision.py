@@ -105,7 +105,7 @@ def converted(plugin: Precision, device_type: str | None) -> Zero3Precision:
         for_this_device = device_type in (None, getattr(plugin, "device", None))
         plugin = Zero3Precision(plugin.precision, getattr(plugin, "scaler", None) if for_this_device else None)
     if isinstance(plugin, MixedPrecision) and device_type is not None:
-        MixedPrecision.__init__(plugin, plugin.precision, device_type, plugin.scaler)
+        MixedPrecision.__init__(plugin, plugin.precision, device_type, plugin.scaler)  # type: ignore[arg-type]
     return plugin
 
 

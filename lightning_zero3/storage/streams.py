@@ -60,7 +60,7 @@ class Streams:
             return lambda: None
         self._outward.wait_stream(torch.accelerator.current_stream(self.device))
         event = torch.cuda.Event(blocking=True)  # Sleeps instead of spinning: the kernels want every core.
-        event.record(self._outward)  # type: ignore[arg-type]
+        event.record(self._outward)
         return event.synchronize
 
     def drain(self) -> None:

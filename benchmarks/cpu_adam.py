@@ -1,0 +1,67 @@
+"""Time our CPU AdamW beside `torch.optim.AdamW(fused=True)`, on the same number of threads.
+
+    python benchmarks/cpu_adam.py
+
+The contenders take turns, so that a busy moment of the machine hits them alike.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from lightning_zero3.ops.master import Master, encode
+from lightning_zero3.ops.native import NativeKernels, instruction_sets
+from lightning_zero3.ops.reference import AdamOptions
+from lightning_zero3.storage import machine
+
+
+def contenders(numel: int, threads: int) -> dict[str, Callable[[], object]]:
+    """All use torch's allocator, and the same gradient and moments."""
+    parameter = torch.nn.Parameter(torch.randn(numel))
+    parameter.grad = torch.randn(numel)
+    optimizer = torch.optim.AdamW([parameter], fused=True)
+    optimizer.step()
+    moments = optimizer.state[parameter]["exp_avg"], optimizer.state[parameter]["exp_avg_sq"]
+    step = AdamOptions(1e-3, 0.9, 0.999, 1e-8, 0.01, decoupled=True).step(10)
+    forms = {
+        "fp32": (Master(parameter.detach()), parameter.grad),
+        "split bf16": (Master(*encode(parameter.detach(), torch.bfloat16)), parameter.grad.bfloat16()),
+    }
+    runs: dict[str, Callable[[], object]] = {"torch fused, fp32": optimizer.step}
+    for name in instruction_sets():
+        kernels = NativeKernels(threads, name)
+        for form, (master, grad) in forms.items():
+            runs[f"ours {name}, {form}"] = partial(kernels.adam, master, grad, *moments, step)
+    return runs
+
+
+def main() -> None:
+    cpus = machine.own_cpus()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--numel", type=int, default=200_000_000)
+    parser.add_argument("--threads", type=int, default=machine.fair_threads(cpus, [cpus], machine.cpu_quota()))
+    parser.add_argument("--repeats", type=int, default=15)
+    arguments = parser.parse_args()
+
+    torch.set_num_threads(arguments.threads)
+    runs = contenders(arguments.numel, arguments.threads)
+    rates: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(arguments.repeats):
+        for name, run in runs.items():
+            time.sleep(0.05)  # OpenMP's threads spin for a while after their work.
+            start = time.perf_counter()
+            run()
+            rates[name].append(arguments.numel / (time.perf_counter() - start) / 1e9)
+
+    print(f"{arguments.numel:,} parameters, {arguments.threads} threads, torch {torch.__version__}\n")
+    print("| kernel | G parameters/s, median (least to most) |\n|---|---|")
+    for name, measured in rates.items():
+        print(f"| {name} | {statistics.median(measured):.2f} ({min(measured):.2f} to {max(measured):.2f}) |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""Real ranks that start once and then run function after function.
+
+On a machine with a GPU the whole suite runs there: one rank on NCCL, or several that share the card over gloo.
+"""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import time
+import traceback
+from multiprocessing.connection import wait
+
+import pytest
+import torch
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["lightning", "lightning_zero3.plugins.strategy", "torch._dynamo", "tests.ranks"])
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def _serve(rank, size, nodes, port, pipe):
+    per_node = size // nodes
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), WORLD_SIZE=str(size), RANK=str(rank))
+    os.environ.update(LOCAL_RANK=str(rank % per_node), NODE_RANK=str(rank // per_node), TEST_NODES=str(nodes))
+    torch.set_num_threads(1)
+    torch.backends.cudnn.allow_tf32 = False
+    torch.distributed.init_process_group("nccl" if ON_GPU and size == 1 else "gloo")
+    while True:
+        function, args, kwargs = pipe.recv()
+        try:
+            pipe.send_bytes(pickle.dumps((function(*args, **kwargs), None)))
+        except BaseException:
+            pipe.send_bytes(pickle.dumps((None, traceback.format_exc())))
+
+
+class Ranks:
+    def __init__(self, size, nodes=1):
+        self.size, self.nodes, self.processes = size, nodes, {}
+
+    def run(self, function, *args, **kwargs):
+        """Each rank's result. If one fails, so does the test."""
+        outcomes = self.outcomes(function, *args, stop_at_failure=True, **kwargs)
+        for rank, (_, failure) in enumerate(outcomes):
+            assert failure is None, f"rank {rank}: {failure}"
+        return [result for result, _ in outcomes]
+
+    def outcomes(self, function, *args, stop_at_failure=False, limit_s=240, **kwargs):
+        """Each rank's result and traceback. After a failure the ranks are replaced."""
+        if not self.processes:
+            self._start()
+        for pipe in self.processes:
+            pipe.send((function, args, kwargs))
+        answers, deadline, failed = {}, time.monotonic() + limit_s, True
+        try:
+            while waiting := [pipe for pipe in self.processes if pipe not in answers]:
+                ready = wait(waiting, deadline - time.monotonic())
+                assert ready, f"{len(waiting)} ranks were still busy after {limit_s} s"
+                try:
+                    answers[ready[0]] = pickle.loads(ready[0].recv_bytes())
+                except (EOFError, ConnectionError):
+                    answers[ready[0]] = None, "died"
+                if stop_at_failure and answers[ready[0]][1]:
+                    break
+            failed = any(failure for _, failure in answers.values())
+            return [answers.get(pipe, (None, None)) for pipe in self.processes]
+        finally:
+            if failed:
+                self.close()
+
+    def close(self):
+        for process in self.processes.values():
+            process.kill()
+            process.join()
+        self.processes = {}
+
+    def _start(self):
+        port = free_port()
+        for rank in range(self.size):
+            ours, theirs = _context.Pipe()
+            process = _context.Process(target=_serve, args=(rank, self.size, self.nodes, port, theirs))
+            process.start()
+            theirs.close()
+            self.processes[ours] = process
