@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 from lightning_zero3.plugins import registration as _registration  # noqa: F401  Importing it registers the names.
 
 if TYPE_CHECKING:
+    from lightning_zero3.partition.foreign import gathered
     from lightning_zero3.plugins.precision import Zero3Precision
     from lightning_zero3.plugins.strategy import Zero3Strategy
 
-__all__ = ["Zero3Precision", "Zero3Strategy"]
+__all__ = ["Zero3Precision", "Zero3Strategy", "gathered"]
 
-_HOMES = {"Zero3Precision": "plugins.precision", "Zero3Strategy": "plugins.strategy"}
+_HOMES = {"Zero3Precision": "plugins.precision", "Zero3Strategy": "plugins.strategy", "gathered": "partition.foreign"}
 
 
 def __getattr__(name: str) -> Any:

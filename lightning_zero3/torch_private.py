@@ -109,6 +109,16 @@ def wait_for_collective(work: Any) -> None:
         unboxed.wait()
 
 
+def rendezvous_store() -> torch.distributed.Store:
+    """The key-value store through which the ranks found each other."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def has_memory_to_itself(tensor: Tensor) -> bool:
+    """Whether no other tensor views the same storage."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2  # The tensor's, and this storage object's.
+
+
 def broadcast_coalesced(tensors: list[Tensor]) -> None:
     """Give every rank the values of rank 0, as DDP does for buffers: without bumping version counters."""
     torch.distributed._broadcast_coalesced(torch.distributed.group.WORLD, tensors, 250 << 20, 0)  # type: ignore[arg-type]
@@ -131,3 +141,8 @@ def saved_storage_type(dtype: torch.dtype) -> type:
 def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:
     """`storage.untyped()` without its deprecation warning: pickling a tensor still yields typed storages."""
     return storage._untyped_storage
+
+
+def put_in_place_of_parameter(module: torch.nn.Module, name: str, tensor: Any) -> None:
+    """`setattr`, which would refuse a tensor that is part of a graph."""
+    module._parameters[name] = tensor

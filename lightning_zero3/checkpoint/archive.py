@@ -64,37 +64,19 @@ class _Pickler(pickle.Pickler):
 
 
 def save(checkpoint: object, file: IO[bytes]) -> None:
-    """Reads that are collective must be matched by `join_save` on the other ranks."""
-    index, pickler = _pickle(checkpoint)
+    index = io.BytesIO()
+    pickler = _Pickler(index)
+    pickler.dump(checkpoint)
     with zipfile.ZipFile(file, "w") as archive:
-        for name, content in (("data.pkl", index), ("byteorder", sys.byteorder.encode()), ("version", b"3\n")):
+        for name, content in (("data.pkl", index.getvalue()), ("byteorder", sys.byteorder.encode()), ("version", b"3")):
             _add(archive, file, name, memoryview(content))
         for storage, key in pickler.records.items():
             _add(archive, file, f"data/{key}", _bytes_of(storage).numpy().data)
 
 
-def join_save(checkpoint: object) -> None:
-    """Serve the reads that the writing rank cannot do alone."""
-    for storage in _pickle(checkpoint)[1].records:
-        if isinstance(storage, _ShardedStorage) and storage.source.home.is_collective:
-            _bytes_of(storage)
-
-
-def with_plain_tensors(checkpoint: Any, wanted: bool) -> Any:
-    """The checkpoint with whole copies on the host, for other writers. A rank that wants none only serves reads."""
-
-    def copy(tensor: ShardedTensor) -> Tensor | None:
-        values = values_of(tensor, HOST) if wanted or tensor.zero3_source.home.is_collective else None
-        return values if wanted else None
-
-    return apply_to_collection(checkpoint, ShardedTensor, copy)
-
-
-def _pickle(checkpoint: object) -> tuple[bytes, _Pickler]:
-    index = io.BytesIO()
-    pickler = _Pickler(index)
-    pickler.dump(checkpoint)
-    return index.getvalue(), pickler
+def with_plain_tensors(checkpoint: Any) -> Any:
+    """The checkpoint with whole copies on the host, for a writer that is not ours."""
+    return apply_to_collection(checkpoint, ShardedTensor, lambda tensor: values_of(tensor, HOST).clone())
 
 
 def _bytes_of(storage: _Storage) -> Tensor:

@@ -16,7 +16,7 @@ from lightning_zero3.storage.tiers import format_bytes
 def check_parameters(parameters: dict[str, nn.Parameter], team: Team, device: torch.device) -> None:
     """Collective."""
     for name, parameter in parameters.items():
-        if problem := _problem(parameter):
+        if problem := why_not_shardable(parameter):
             raise TypeError(f"The parameter {name} cannot be sharded: {problem}")
     _check_no_overlap(parameters)
     _check_same_on_all_ranks(parameters, team)
@@ -29,7 +29,7 @@ def check_parameters(parameters: dict[str, nn.Parameter], team: Team, device: to
             )
 
 
-def _problem(parameter: nn.Parameter) -> str | None:
+def why_not_shardable(parameter: nn.Parameter) -> str | None:
     if nn.parameter.is_lazy(parameter):
         return "it has no shape yet. Run the lazy module once in `setup` or `configure_model`."
     if parameter.is_meta:

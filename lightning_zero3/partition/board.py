@@ -24,6 +24,9 @@ class Board:
     def post_jobs_done(self, count: int) -> None:
         self._jobs[self._own] = count
 
+    def jobs_done_here(self) -> int:
+        return int(self._jobs[self._own])
+
     def jobs_done_by_all(self) -> int:
         return min(self._jobs.tolist())
 
@@ -35,8 +38,8 @@ class Board:
         meetings = self._rows["meetings"]
         return [rank for rank, count in zip(self._ranks, meetings, strict=True) if count < meetings[self._own]]
 
-    def post_failure(self, error: BaseException) -> None:
-        self._rows["failure"][self._own] = f"{type(error).__name__}: {error}".encode(errors="replace")
+    def post_failure(self, cause: str) -> None:
+        self._rows["failure"][self._own] = cause.encode(errors="replace")
 
     def failure(self) -> str | None:
         """What has gone wrong on another rank, as the end of a sentence."""
@@ -44,11 +47,8 @@ class Board:
         for rank, row in others:
             if row["pid"] and not row["failure"] and not _is_running(int(row["pid"])):
                 return f"rank {rank} has ended without an error. If it was killed, host memory may have run out."
-        failures = [(rank, row["failure"].decode(errors="replace")) for rank, row in others if row["failure"]]
-        if not failures:
-            return None
-        rank, failure = min(failures, key=lambda item: "was waiting for" in item[1])  # The cause, not its echoes.
-        return f"rank {rank} failed with {failure}"
+        failures = [row["failure"].decode(errors="replace") for _, row in others if row["failure"]]
+        return min(failures, key=lambda failure: "was waiting for" in failure, default=None)  # The cause, not an echo.
 
 
 def _is_running(pid: int) -> bool:

@@ -71,8 +71,7 @@ class DeviceCache:
         return values[span.slice]
 
     def drop(self, plane: Plane) -> None:
-        if (copy := self._copies.pop(plane, None)) is not None:
-            copy.settle()
+        if self._copies.pop(plane, None) is not None:
             self.nbytes -= plane.nbytes
 
     def shrink(self, nbytes: int) -> None:
@@ -111,7 +110,7 @@ class DeviceCache:
             if plane in self._copies:
                 self._copies.move_to_end(plane)
         for plane in window:
-            # A gather must happen on every rank or on none, so it waits rather than depend on timing.
+            # A gather is cheapest when all ranks ask for it at once, so it waits rather than depend on timing.
             if plane.whole is not None and not self._store.pipeline.reached(plane.ticket):
                 return
             self._bring(plane)

@@ -105,7 +105,3 @@ class InSlot(Home):
             self.slot.name, chunk.planes, self.slot.span, values, lambda part, tile: chunk.master(part).assign(tile)
         )
         return True
-
-    @property
-    def is_collective(self) -> bool:
-        return any(plane.whole is None for plane in self.slot.chunk.planes)

@@ -203,7 +203,7 @@ class Accumulators:
         if isinstance(work, Transfer):
             work.settle()
         else:
-            self._store.team.result(work, "the reduction of the gradients")
+            self._store.team.watch.result(work, "the reduction of the gradients")
         self._in_transit.popleft()
         self.transit_bytes -= nbytes
 
@@ -221,7 +221,3 @@ class InAccumulator(Home):
             return False
         self.accumulators.write(self._name, self.slot, values)
         return True
-
-    @property
-    def is_collective(self) -> bool:
-        return self.accumulators.planes[self.slot.chunk].whole is None

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from lightning_zero3.partition.chunk import Chunk, Slot
 from lightning_zero3.partition.gradients import Accumulators
 from lightning_zero3.partition.plane import Store
 from lightning_zero3.partition.reduction import Reducer, Round
-from lightning_zero3.partition.tensor import ShardedTensor, plain_gradient
+from lightning_zero3.partition.tensor import ShardedTensor, plain_gradient, set_plain_gradient
 
 
 class Giver(Protocol):
@@ -37,7 +37,7 @@ class Intake:
         if self._reducer is None:
             yield
             return
-        self._begin_round(givers)
+        self._begin_round(givers, [giver for giver in givers if giver.parameter.requires_grad])
         try:
             yield
             if self._round is None:
@@ -50,7 +50,7 @@ class Intake:
     def receive(self, giver: Giver) -> None:
         """Take a parameter's own `grad`, if it can go now."""
         gradient = plain_gradient(giver.parameter)
-        if gradient is None:
+        if gradient is None or (gradient.is_sparse and not self.has_sum(giver.slot)):
             return
         with torch.no_grad():
             if self._round is not None:
@@ -65,7 +65,7 @@ class Intake:
             for giver in waiting:
                 self.receive(giver)
         elif any(self._team.meet("the use of the gradients", bool(waiting))):
-            self._begin_round(givers)
+            self._begin_round(givers, [giver for giver in waiting if not _is_sparse(giver)])
             self._finish_round()
 
     def has_sum(self, slot: Slot) -> bool:
@@ -91,12 +91,12 @@ class Intake:
         else:
             raise self._unreadable(giver.slot)
 
-    def _begin_round(self, givers: Sequence[Giver]) -> None:
+    def _begin_round(self, givers: Sequence[Giver], candidates: Sequence[Giver]) -> None:
         assert self._reducer is not None
         slots: Mapping[Chunk, list[Slot]] = {giver.slot.chunk: [] for giver in givers}
         for giver in givers:
             slots[giver.slot.chunk].append(giver.slot)
-        self._round = self._reducer.begin(slots, (giver.slot for giver in givers if giver.parameter.requires_grad))
+        self._round = self._reducer.begin(slots, (giver.slot for giver in candidates))
         self._givers = givers
 
     def _finish_round(self) -> None:
@@ -105,8 +105,25 @@ class Intake:
             self.receive(giver)
         finished, self._round = self._round, None
         with torch.no_grad():
-            finished.finish()
+            if finished.finish(has_sparse=any(map(_is_sparse, self._givers))):
+                self._average_sparse()
         self._reducer.learn(finished)
+
+    def _average_sparse(self) -> None:
+        """Sparse gradients are small, and some optimizers need them sparse, so every rank keeps the whole average."""
+        own = {
+            giver.slot.number: _to_parts(plain_gradient(giver.parameter)) for giver in self._givers if _is_sparse(giver)
+        }
+        everyones = self._team.meet("the averaging of sparse gradients", own)
+        for giver in self._givers:
+            parameter, number = giver.parameter, giver.slot.number
+            if parts := [_from_parts(theirs[number], parameter) for theirs in everyones if number in theirs]:
+                average = sum(parts[1:], parts[0]).coalesce() / self._team.size
+                set_plain_gradient(parameter, None)
+                if (dense := parameter.grad) is None:
+                    set_plain_gradient(parameter, average)
+                else:
+                    dense.add_(average)
 
     @staticmethod
     def _unreadable(slot: Slot) -> RuntimeError:
@@ -114,3 +131,16 @@ class Intake:
             f"The gradient of {slot.name} cannot be read now: part of it is averaged over the ranks and part is not. "
             "Read it in `on_after_backward` or later, and run backward through `self.manual_backward`."
         )
+
+
+def _is_sparse(giver: Giver) -> bool:
+    return (gradient := plain_gradient(giver.parameter)) is not None and gradient.is_sparse
+
+
+def _to_parts(gradient: Any) -> tuple[Tensor, Tensor]:
+    gradient = gradient.coalesce()
+    return gradient.indices().cpu(), gradient.values().cpu()
+
+
+def _from_parts(parts: tuple[Tensor, Tensor], like: Tensor) -> Tensor:
+    return torch.sparse_coo_tensor(*parts, like.shape, device=like.device, check_invariants=False)

@@ -2,10 +2,9 @@
 
 A gradient is normally in the accumulators. It stays in the parameter's own `grad`, as an ordinary tensor, until
 the next backward or step if the user assigned it or ran backward behind Lightning's back, and for good if it is
-itself part of a graph.
+sparse or itself part of a graph.
 """
 
-import weakref
 from collections.abc import Callable
 
 import torch
@@ -20,18 +19,20 @@ from lightning_zero3.partition.tensor import (
     become,
     has_same_type,
     plain_gradient,
+    replace_values,
     set_plain_gradient,
     shows_source,
     wrap,
 )
-from lightning_zero3.partition.view import blank_like, flat_in_order_of, is_whole
+from lightning_zero3.partition.view import blank_like, flat_in_order_of
 
 
 class BoundParameter:
     def __init__(self, parameter: Tensor, home: InSlot, intake: Intake, hold: Callable[[Tensor], None]) -> None:
         self.slot: Slot = home.slot
         self.home, self.hold, self._intake = home, hold, intake
-        become(parameter, wrap(self._new_source(), blank_like(parameter), self.slot.chunk.store.device))
+        source = Source(self.slot.name, self.slot.span.numel, home)
+        become(parameter, wrap(source, blank_like(parameter), self.slot.chunk.store.device))
         assert isinstance(parameter, ShardedTensor)
         self.parameter = parameter
         parameter.zero3_binding = self
@@ -75,21 +76,15 @@ class BoundParameter:
         return flat_in_order_of(self.parameter, gradient.to_dense() if gradient.is_sparse else gradient)
 
     def assign(self, value: Tensor) -> None:
-        """`p.data = value`. Whoever kept the old `p.data` keeps the old values."""
-        parameter = self.parameter
-        if not has_same_type(parameter, value):  # It no longer fits its slot. The next forward pass gives it another.
+        if has_same_type(self.parameter, value):
+            replace_values(self.parameter, value)
+        else:  # It no longer fits its slot. The next forward pass gives it another.
             self._intake.accumulators.clear(self.slot)
             self.unbind()
-            become(parameter, value)
-            return
-        # A kept `p.data` brings its master back with it.
-        has_master = isinstance(value, ShardedTensor) and is_whole(value)
-        values = flat_in_order_of(parameter, value, value.zero3_source.home.dtype if has_master else None)  # type: ignore[attr-defined]
-        old = weakref.ref(parameter.zero3_source)
-        parameter.zero3_source = self._new_source()
-        if (kept := old()) is not None:
-            kept.move_out()
-        parameter.zero3_source.write(values.clone())
+            become(self.parameter, value)
+
+    def take_copy(self, copy: Tensor) -> None:
+        """A deep copy is sharded if and when it joins the module."""
 
     def show_as(self, dtype: torch.dtype) -> None:
         """Change the dtype that the parameter and its gradient show, and nothing else."""
@@ -102,6 +97,3 @@ class BoundParameter:
 
     def _on_gradient(self, parameter: Tensor) -> None:
         self._intake.receive(self)
-
-    def _new_source(self) -> Source:
-        return Source(self.slot.name, self.slot.span.numel, self.home)

@@ -13,6 +13,7 @@ from lightning_zero3.ops.master import REST_DTYPE
 from lightning_zero3.partition.admission import check_parameters
 from lightning_zero3.partition.cache import DeviceCache, Pass
 from lightning_zero3.partition.chunk import Chunk, InSlot, Slot, weight_dtype
+from lightning_zero3.partition.construction import Draft
 from lightning_zero3.partition.gradients import Accumulators
 from lightning_zero3.partition.intake import Intake
 from lightning_zero3.partition.layout import Layout, pack
@@ -20,12 +21,11 @@ from lightning_zero3.partition.parameter import BoundParameter
 from lightning_zero3.partition.placement import Options, place
 from lightning_zero3.partition.plane import HOST, Store
 from lightning_zero3.partition.team import Team
-from lightning_zero3.partition.tensor import ShardedTensor, become, set_plain_gradient, wrap
+from lightning_zero3.partition.tensor import LOANS_KEPT, ShardedTensor, become, set_plain_gradient, wrap
 from lightning_zero3.partition.view import blank_like, shown_in, values_of
 from lightning_zero3.storage import host, machine
 from lightning_zero3.storage.tiers import Ledger, Role, Tier
 
-_LOANS_IN_A_PASS = 16  # More pointers than one kernel launch takes.
 _SMALL_COPIES_BYTES = 2 * 10**9  # Several ranks get whole copies back only if that is no strain on any machine.
 
 
@@ -34,8 +34,7 @@ class Partitioner:
         self, module: nn.Module, options: Options, team: Team, device: torch.device, autocast: torch.dtype | None
     ) -> None:
         self.module, self.options, self.team, self.device, self._autocast = module, options, team, device, autocast
-        on_host = sum(p.nbytes for p in module.parameters() if type(p) is nn.Parameter and p.is_cpu and not p.is_sparse)
-        self.placement = place(options, team, device, on_host)
+        self.placement = place(options, team, device, sum(map(_own_host_bytes, module.parameters())))
         self.store = Store(team, device, Ledger(self.placement.limits), self.placement.shared)
         self.cache = DeviceCache(self.store)
         self.state_device = device if options.state is Tier.DEVICE else HOST
@@ -71,7 +70,7 @@ class Partitioner:
     def running(self, kind: Pass) -> Iterator[None]:
         """Around a forward or backward pass, so that weights are prefetched."""
         self._share_out_working_memory()
-        outer_loans, self._loans = self._loans, deque(maxlen=_LOANS_IN_A_PASS)
+        outer_loans, self._loans = self._loans, deque(maxlen=LOANS_KEPT)
         outer_loans.clear()
         try:
             with self.cache.following(kind):
@@ -165,7 +164,10 @@ class Partitioner:
         for parameter, span in zip(members.values(), layout.spans, strict=True):
             values = values_of(parameter, HOST) if isinstance(parameter, ShardedTensor) else parameter.detach()
             shown_in(packed[span.slice], blank_like(parameter)).copy_(values)
-        chunk.fill(self.team.scatter(packed, f"the first values of {name}"))
+        with self.team.attending:
+            self.team.meet(what := f"the first values of {name}")
+            own = self.team.scatter(packed, what)
+        chunk.fill(own)
         for (name, parameter), span in zip(members.items(), layout.spans, strict=True):
             home = InSlot(Slot(next(self._slot_numbers), name, chunk, span), self.cache, self.options.state)
             self.bound.append(BoundParameter(parameter, home, self.intake, self._hold))
@@ -182,8 +184,17 @@ class Partitioner:
 
 
 def binding_of(parameter: Tensor) -> BoundParameter | None:
-    return getattr(parameter, "zero3_binding", None)
+    binding = getattr(parameter, "zero3_binding", None)
+    return binding if isinstance(binding, BoundParameter) else None
 
 
 def bindings_of(parameters: Iterable[Tensor]) -> Sequence[BoundParameter]:
     return [bound for parameter in parameters if (bound := binding_of(parameter)) is not None]
+
+
+def _own_host_bytes(parameter: Tensor) -> int:
+    """What this rank frees when the parameter moves into a chunk."""
+    if isinstance(parameter, ShardedTensor):
+        home = parameter.zero3_source.home
+        return home.shard.nbytes if isinstance(home, Draft) else 0
+    return parameter.nbytes if type(parameter) is nn.Parameter and parameter.is_cpu and not parameter.is_sparse else 0

@@ -17,10 +17,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_zero3.partition.layout import Layout, Span
+from lightning_zero3.partition.meetings import Request
 from lightning_zero3.partition.pipeline import Pipeline
 from lightning_zero3.partition.team import Team
 from lightning_zero3.storage.host import Arena, map_memory
-from lightning_zero3.storage.streams import Streams, Transfer
+from lightning_zero3.storage.streams import Streams, Transfer, use_own_stream
 from lightning_zero3.storage.tiers import TILE_NUMEL, Ledger, Role, Tier
 
 HOST = torch.device("cpu")
@@ -36,6 +37,7 @@ class Plane:
         self.ticket = 0  # See Note [Tickets].
         self.shard: Tensor  # This rank's part, which it alone writes.
         self.whole: Tensor | None  # Every rank's part, if this rank can see them.
+        self.number: int | None = None  # If it cannot: the number by which it asks for them.
 
     @property
     def is_resident(self) -> bool:
@@ -58,27 +60,35 @@ class Plane:
         """Start bringing `span` to `device`. Only a resident plane gives its own memory instead of a copy."""
         self.wait()
         if self.whole is None:
-            return Transfer(self._gather(span).to(device))
+            what = f"a read of the {self.role.value} of {self.name}"
+            gathered: Transfer = self.store.team.ask(what, Request(self.number, span), ring=True)
+            return gathered if gathered.result.device == device else Transfer(gathered.wait().to(device))
         values = self.whole[span.slice]
         if device == self.store.device and not self.is_resident and not self.store.closed:
             return self.store.streams.fetch(values)
         return Transfer(values.to(device, copy=not self.is_resident))
 
-    def _gather(self, span: Span) -> Tensor:
+    def serve(self, span: Span, unanimous: bool) -> Transfer:
+        """Gather `span`, because some rank has asked for it: on the devices if all have, else on the host."""
         team, store = self.store.team, self.store
-        team.meet(f"a read of the {self.role.value} of {self.name} (elements {span.start} to {span.stop})")
-        result = torch.empty(span.numel, dtype=self.dtype, device=store.device)
-        if span == self.layout.whole:
+        store.pipeline.wait_aside(self.ticket, self.name)
+        on_devices = unanimous and not store.closed
+        result = torch.empty(span.numel, dtype=self.dtype, device=store.device if on_devices else HOST)
+        if on_devices and span == self.layout.whole:
             shard = store.streams.fetch(self.shard).wait() if self.shard.device != store.device else self.shard
-            _all_gather(result.view(torch.uint8), shard.view(torch.uint8), store.gather_group)
-            return result
+            work = _all_gather(result.view(torch.uint8), shard.view(torch.uint8), store.gather_group, async_op=True)
+            return store.streams.arriving(result, shard, work.wait)
         for rank in range(team.size):
             in_shard, in_span = self.layout.piece(span, rank)
             if in_span.numel:
+                part = result[in_span.slice]
                 if rank == team.rank:
-                    result[in_span.slice].copy_(self.shard[in_shard.slice])
-                dist.broadcast(result[in_span.slice].view(torch.uint8), rank, store.gather_group)
-        return result
+                    part.copy_(self.shard[in_shard.slice])
+                if on_devices:
+                    dist.broadcast(part.view(torch.uint8), rank, store.gather_group)
+                else:
+                    team.broadcast(part, f"a read of {self.name}", rank)
+        return Transfer(result)
 
     def replicate(self, span: Span) -> None:
         """Bring what other nodes have written in `span` into this node's copy. Runs in a job, on every rank."""
@@ -88,7 +98,7 @@ class Plane:
                 if (part := span.overlap(self.layout.shard(rank))).numel:
                     values = self.whole[part.slice].view(torch.uint8)
                     work = dist.broadcast(values, rank, team.across_nodes, async_op=True)
-                    team.finish(work, f"the other nodes' update of {self.name}")
+                    team.watch.finish(work, f"the other nodes' update of {self.name}")
 
 
 class Store:
@@ -126,6 +136,9 @@ class Store:
         copied_directly = read_by_forward or (role is Role.GRADIENTS and self.team.size == 1)
         self._place(plane, self.sees_whole(tier, read_by_forward), lock=copied_directly and self.device.type == "cuda")
         self._planes[next(self._numbers)] = plane
+        if plane.whole is None:
+            plane.number = self.team.enlist(plane)
+            self.team.appoint_deputy(partial(use_own_stream, self.device))
         return plane
 
     def _place(self, plane: Plane, whole: bool, lock: bool) -> None:
@@ -168,17 +181,7 @@ class Store:
         self, name: str, planes: list[Plane], span: Span, values: Tensor, assign: Callable[[slice, Tensor], object]
     ) -> None:
         """Make `values` the contents of `span`, through `assign(part of the shard, values)`. Collective."""
-        fingerprints = self.begin_change(f"a write to {name}", _fingerprint(values) if self.team.size > 1 else None)
-        if len(set(fingerprints)) > 1:
-            values = values.to(HOST, copy=True)
-            self.team.broadcast(values, f"a write to {name}")
-            if not self._warned_of_differing_write:
-                self._warned_of_differing_write = True
-                warnings.warn(
-                    f"The ranks wrote different values to {name}. Under DDP their copies would now differ; a sharded "
-                    "tensor has one value, so it takes rank 0's, here and at any later such write.",
-                    stacklevel=1,
-                )
+        values = self._agree_on(values, name)
         in_shard, in_span = planes[0].piece(span)
 
         def job() -> None:
@@ -186,6 +189,22 @@ class Store:
                 assign(tile.slice, values[in_span.slice][tile.relative_to(in_shard).slice])
 
         self.pipeline.wait(self.submit(job, planes, span), name)  # So that `values` is the caller's again.
+
+    def _agree_on(self, values: Tensor, name: str) -> Tensor:
+        what = f"a write to {name}"
+        with self.team.attending:
+            if len(set(self.begin_change(what, _fingerprint(values) if self.team.size > 1 else None))) == 1:
+                return values
+            values = values.to(HOST, copy=True)
+            self.team.broadcast(values, what)
+        if not self._warned_of_differing_write:
+            self._warned_of_differing_write = True
+            warnings.warn(
+                f"The ranks wrote different values to {name}. Under DDP their copies would now differ; a sharded "
+                "tensor has one value, so it takes rank 0's, here and at any later such write.",
+                stacklevel=1,
+            )
+        return values
 
     def close(self, together: bool) -> None:
         """Stop all change and leave the device. Only if the ranks close `together` may they exchange anything."""
@@ -196,6 +215,8 @@ class Store:
             planes = dict(self._planes)
             for number in sorted(set.intersection(*self.begin_change("teardown", set(planes)))):
                 self._retire(planes[number])
+            if self.team.one_node and not self.team.why_no_sharing:
+                self.team.dismiss_deputy()  # Every plane is in shared memory now.
         self._arenas.clear()
 
     def _retire(self, plane: Plane) -> None:

@@ -93,11 +93,14 @@ class Round:
             self._take(slot)
             self._keep(slot, gradient.to(HOST))
 
-    def finish(self) -> None:
-        """Reduce what is left. Afterwards every rank's shards hold the sums, and all agree on who has one."""
+    def finish(self, has_sparse: bool) -> bool:
+        """Reduce what is left. Afterwards every rank's shards hold the sums, and all agree on who has one.
+
+        Returns whether any rank `has_sparse` gradients, which are not our business: asking here saves a meeting.
+        """
         self._reduce_all(self._queue)
-        own = ([chunk.index for chunk in self._waiting], {slot.number for slot in self.arrived})
-        late, arrived = zip(*self._store.team.meet("the end of backward", own), strict=True)
+        own = ([chunk.index for chunk in self._waiting], {slot.number for slot in self.arrived}, has_sparse)
+        late, arrived, sparse = zip(*self._store.team.meet("the end of backward", own), strict=True)
         if late_indices := set(chain(*late)):
             chunks = [chunk for chunk in self._slots if chunk.index in late_indices]
             self._prepare(chunks)
@@ -107,6 +110,7 @@ class Round:
         for slot in list(self._accumulators.sums):
             if slot.number not in anywhere and slot not in self.had_gradient:
                 self._accumulators.clear(slot)  # It only got the zeros that fill a chunk.
+        return any(sparse)
 
     def _prepare(self, chunks: list[Chunk]) -> None:
         """Do now whatever is collective: in mid-backward the ranks are not in step."""

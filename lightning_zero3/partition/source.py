@@ -27,11 +27,6 @@ class Home(ABC):
         """Store flat values, or return False if this home does not take writes."""
         return False
 
-    @property
-    def is_collective(self) -> bool:
-        """Whether a read needs the other ranks."""
-        return False
-
 
 class Source:
     def __init__(self, name: str, numel: int, home: Home) -> None:
@@ -87,10 +82,6 @@ class Cast(Home):
             return home.read(self.dtype, device).to(dtype)
         return home.read(self._shown, device).to(self.dtype).to(dtype)
 
-    @property
-    def is_collective(self) -> bool:
-        return self._original.home.is_collective
-
 
 class Reinterpreted(Home):
     """Another source's bytes under another dtype, as from `view(dtype)`."""
@@ -104,10 +95,6 @@ class Reinterpreted(Home):
     def write(self, values: Tensor) -> bool:
         self._original.write(values.view(self._shown))
         return True
-
-    @property
-    def is_collective(self) -> bool:
-        return self._original.home.is_collective
 
 
 class InPlane(Home):
@@ -125,7 +112,3 @@ class InPlane(Home):
             return False
         plane.store.write(self.name, [plane], self.span, values, lambda part, tile: plane.shard[part].copy_(tile))
         return True
-
-    @property
-    def is_collective(self) -> bool:
-        return self.plane.whole is None

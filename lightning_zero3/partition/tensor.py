@@ -26,6 +26,7 @@ from lightning_zero3.partition.view import SourceView, blank_like, flat_in_order
 _base_data: Any = Tensor.data
 _base_grad: Any = Tensor.grad
 
+LOANS_KEPT = 16  # More pointers than one kernel launch takes.
 _lending_refused = ContextVar("lending_refused", default=False)
 
 
@@ -37,6 +38,7 @@ class Binding(Protocol):
     def assign(self, value: Tensor) -> None: ...
     def hold(self, loan: Tensor) -> None: ...
     def keep_hook_last(self) -> None: ...
+    def take_copy(self, copy: Tensor) -> None: ...
 
 
 class ShardedTensor(SourceView):
@@ -125,8 +127,6 @@ class ShardedTensor(SourceView):
         return values_of(self, HOST).tolist()
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        if self.zero3_source.home.is_collective:  # A debugger or a log line must not start a collective.
-            return f"ShardedTensor({self.zero3_source.name}, size={tuple(self.shape)}, dtype={self.dtype})"
         return repr(self._as_plain_class(self._copy()))
 
     def __format__(self, format_spec: str) -> str:
@@ -148,6 +148,8 @@ class ShardedTensor(SourceView):
         copy.requires_grad_(self.requires_grad)
         if isinstance(self, nn.Parameter):
             _dress(copy, self.zero3_plain_class)
+            if self.zero3_binding is not None:
+                self.zero3_binding.take_copy(copy)
         else:
             vars(copy).update(deepcopy(_users_attributes(self), memo))
         return copy
@@ -205,6 +207,17 @@ def refusing_pointers() -> Iterator[None]:
         yield
     finally:
         _lending_refused.reset(token)
+
+
+def replace_values(tensor: ShardedTensor, value: Tensor) -> None:
+    """`tensor.data = value` for a value of the same type, in the same home. Aliases keep the old values."""
+    # A `p.data` that was kept brings its master back with it.
+    dtype = value.zero3_source.home.dtype if isinstance(value, ShardedTensor) and is_whole(value) else None
+    values, old = flat_in_order_of(tensor, value, dtype), weakref.ref(tensor.zero3_source)
+    tensor.zero3_source = Source(tensor.zero3_source.name, len(values), tensor.zero3_source.home)
+    if (kept := old()) is not None:
+        kept.move_out()
+    tensor.zero3_source.write(values.clone())
 
 
 def plain_gradient(tensor: Tensor) -> Tensor | None:

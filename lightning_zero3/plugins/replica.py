@@ -27,6 +27,8 @@ class Replica(nn.Module):
         training = self.fitting and torch.is_grad_enabled()
         if training:
             self._partitioner.adopt()
+            if self._partitioner.team.has_deputy:  # Ranks that ask for the same weights at once gather them fastest.
+                self._partitioner.team.meet("the start of a training step")
         if self._buffers_due:
             self.broadcast_buffers()
         with self._partitioner.running(Pass.FORWARD if training else Pass.EVALUATION):
@@ -47,4 +49,5 @@ class Replica(nn.Module):
         if self._partitioner.team.size > 1:
             ignored = getattr(self.module, "_ddp_params_and_buffers_to_ignore", ())
             if buffers := [buffer.detach() for name, buffer in self.module.named_buffers() if name not in ignored]:
+                self._partitioner.team.meet("the broadcast of buffers")
                 torch_private.broadcast_coalesced(buffers)

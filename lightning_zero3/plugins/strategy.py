@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch import Trainer
@@ -13,6 +13,7 @@ from lightning.pytorch.accelerators import Accelerator, CPUAccelerator, CUDAAcce
 from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, Precision, TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
@@ -20,12 +21,16 @@ from typing_extensions import override
 from lightning_zero3.checkpoint import archive, files, masters
 from lightning_zero3.optim.offload import OffloadOptimizer
 from lightning_zero3.optim.unfused import sharding_new_state
+from lightning_zero3.partition.construction import sharding_as_built
 from lightning_zero3.partition.partitioner import Partitioner
 from lightning_zero3.partition.team import Team
+from lightning_zero3.partition.tensor import ShardedTensor
 from lightning_zero3.plugins.options import read_options, read_timeout
 from lightning_zero3.plugins.precision import autocast_dtype, connect, converted
 from lightning_zero3.plugins.replica import Replica
 from lightning_zero3.storage.tiers import Role, Tier
+
+T = TypeVar("T")
 
 
 class Zero3Strategy(DDPStrategy):
@@ -77,6 +82,7 @@ class Zero3Strategy(DDPStrategy):
         self._partitioner: Partitioner | None = None
         self._offloaded: dict[int, OffloadOptimizer] = {}
         self._masters: Mapping[str, Tensor] = {}  # Kept between runs, like the optimizers.
+        self._team: Team | None = None  # Kept too: what is left sharded may still be asked for.
         self._failed = False
         super().__init__(
             accelerator,
@@ -129,9 +135,10 @@ class Zero3Strategy(DDPStrategy):
                 self.model = self._layer_sync.apply(self.model)
         self.precision_plugin.convert_module(self.model)
 
-        team = Team(self.global_rank, self.world_size, self.node_rank, self._wait_limit)
         autocast = autocast_dtype(self.precision_plugin)
-        partitioner = self._partitioner = Partitioner(self.model, self._options, team, self.root_device, autocast)
+        partitioner = self._partitioner = Partitioner(
+            self.model, self._options, self._join_team(), self.root_device, autocast
+        )
         partitioner.adopt(everywhere=True)
         connect(self.precision_plugin, partitioner)
         self.model_to_device()  # Only buffers move: the parameters show that device already.
@@ -164,18 +171,45 @@ class Zero3Strategy(DDPStrategy):
         with self.model.no_sync() if isinstance(self.model, Replica) else nullcontext():
             yield
 
+    @contextmanager
+    @override
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        with super().tensor_init_context(empty_init), sharding_as_built(self._join_team, self._options.chunk_bytes):
+            yield
+
+    @override
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        self._meet("a barrier")
+        super().barrier(*args, **kwargs)
+
+    @override
+    def broadcast(self, obj: T, src: int = 0) -> T:
+        self._meet("a broadcast")
+        return super().broadcast(obj, src)
+
+    @override
+    def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+        if isinstance(tensor, Tensor):
+            tensor = tensor.clone() if isinstance(tensor, ShardedTensor) else tensor
+            self._meet("a reduction", group)
+        return super().reduce(tensor, group, reduce_op)
+
+    @override
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        tensor = tensor.clone() if isinstance(tensor, ShardedTensor) else tensor
+        self._meet("an all-gather", group)
+        return super().all_gather(tensor, group, sync_grads)
+
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
+        if not self.is_global_zero:
+            return  # It serves rank 0's reads from the barrier that follows.
         checkpoint = masters.add_to(checkpoint, self._all_masters())
-        if type(self.checkpoint_io) is not TorchCheckpointIO or storage_options is not None:
-            super().save_checkpoint(
-                archive.with_plain_tensors(checkpoint, self.is_global_zero), filepath, storage_options
-            )
-        elif self.is_global_zero:
+        if type(self.checkpoint_io) is TorchCheckpointIO and storage_options is None:
             with files.replacing(filepath) as file:
                 archive.save(checkpoint, file)
         else:
-            archive.join_save(checkpoint)
+            super().save_checkpoint(archive.with_plain_tensors(checkpoint), filepath, storage_options)
 
     @override
     def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
@@ -198,8 +232,9 @@ class Zero3Strategy(DDPStrategy):
     @override
     def on_exception(self, exception: BaseException) -> None:
         self._failed = True
-        if self._partitioner is not None:
-            self._partitioner.team.give_up(exception)
+        team, self._team = self._team, None
+        if team is not None:
+            team.give_up(exception)
 
     @override
     def teardown(self) -> None:
@@ -217,6 +252,20 @@ class Zero3Strategy(DDPStrategy):
     @override
     def register_strategies(cls, strategy_registry: Any) -> None:
         """Our names come from plugins/registration.py, and DDP's must not be registered for this class."""
+
+    def _join_team(self) -> Team:
+        if self._team is None:
+            if self.world_size > 1 and not torch.distributed.is_initialized():  # Inside `trainer.init_module()`.
+                assert self.launcher is not None
+                with isolate_rng():  # Connecting resets the seed, and a model is half built.
+                    self.launcher.launch(self.setup_environment)
+            self._team = Team(self.global_rank, self.world_size, self.node_rank, self._wait_limit)
+        return self._team
+
+    def _meet(self, collective: str, group: Any = None) -> None:
+        """Before Lightning's own collectives, in which a rank would not notice a failed peer or a lone writer."""
+        if self._team is not None and group in (None, torch.distributed.group.WORLD):
+            self._team.meet(f"{collective} of Lightning's")
 
     def _attach_optimizers(self) -> None:
         partitioner = self._partitioner

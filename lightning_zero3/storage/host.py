@@ -11,12 +11,14 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from typing import IO
 
 import torch
 from torch import Tensor
 
 _HUGE_PAGE_BYTES = 2 << 20
 _ALIGNMENT_BYTES = 256
+_MFD_CLOEXEC = 1
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 # Python's own mmap objects keep a file descriptor each, and unmap in a forked child what was never mapped there.
@@ -51,6 +53,14 @@ def map_memory(nbytes: int, descriptor: int | None = None, lock: bool = False) -
     locked = address if lock and _lock(address, nbytes) else None
     weakref.finalize(buffer, _unmap, os.getpid(), base, length, locked).atexit = False
     return memory
+
+
+def open_nameless_file() -> IO[bytes]:
+    """An empty file in memory. It takes no room in /dev/shm, and is gone with its last user, however that ends."""
+    descriptor = _libc.memfd_create(b"lightning-zero3", _MFD_CLOEXEC)  # conda's Python lacks `os.memfd_create`.
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), f"memfd_create: {os.strerror(ctypes.get_errno())}")
+    return open(descriptor, "r+b")
 
 
 def _lock(address: int, nbytes: int) -> bool:

@@ -32,10 +32,13 @@ class Transfer:
         return self.result
 
     def settle(self) -> None:
-        """Make it safe to drop this transfer."""
+        """Make it safe to reuse the memory of both ends."""
         if self.done is not None and self.home is not None:
             self.home.wait_event(self.done)
-            self.done = None
+            self.done = self.source = None
+
+    def __del__(self) -> None:
+        self.settle()
 
 
 class Streams:
@@ -53,6 +56,15 @@ class Streams:
     def offload(self, target: Tensor, source: Tensor) -> Transfer:
         """Start a copy of `source`, which the current stream may still be computing."""
         return self._copy(self._outward, target, source)
+
+    def arriving(self, result: Tensor, source: Tensor, wait: Callable[[], object]) -> Transfer:
+        """A collective as a transfer. `wait` orders the current stream after it."""
+        if self._inward is None:
+            wait()
+            return Transfer(result)
+        with self._inward:
+            wait()
+        return Transfer(result, source, self._inward.record_event(), torch.accelerator.current_stream(self.device))
 
     def mark(self) -> Callable[[], None]:
         """A function by which another thread can block until all compute and offloads queued so far have ended."""

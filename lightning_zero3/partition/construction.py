@@ -1,0 +1,178 @@
+"""Shards parameters while a model is being built, so that no rank ever holds all of it.
+
+A parameter becomes a draft: one tensor, cut among the ranks' host memories, that the partitioner later packs into
+a chunk. As under DDP, rank 0's values are the ones that count. So a write by rank 0 is stored whether or not the
+others make it too, and a write by another rank is not.
+"""
+
+import os
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from lightning_zero3 import torch_private
+from lightning_zero3.partition.admission import why_not_shardable
+from lightning_zero3.partition.layout import Layout
+from lightning_zero3.partition.meetings import Request
+from lightning_zero3.partition.plane import HOST
+from lightning_zero3.partition.source import Home, Source
+from lightning_zero3.partition.team import Team
+from lightning_zero3.partition.tensor import (
+    LOANS_KEPT,
+    ShardedTensor,
+    become,
+    has_same_type,
+    plain_gradient,
+    replace_values,
+    set_plain_gradient,
+    wrap,
+)
+from lightning_zero3.partition.view import blank_like, flat_in_order_of
+from lightning_zero3.storage import machine
+from lightning_zero3.storage.tiers import format_bytes
+
+_NEWEST_LEFT_ALONE = 2  # A layer registers its weight and its bias, and only then initialises them.
+
+
+class Draft(Home):
+    copies_lazily = True
+
+    def __init__(self, team: Team, name: str, numel: int, dtype: torch.dtype) -> None:
+        self._team, self._name, self._numel, self.dtype = team, name, numel, dtype
+        self._layout, self._number = Layout.of([numel], team.size), team.enlist(self)
+        self._outgoing = self.shard = torch.empty(0, dtype=dtype, device=HOST)
+
+    def read(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        whole: Tensor = self._team.ask(f"a read of {self._name}", Request(self._number, "read"))
+        return whole[: self._numel].to(device).to(dtype)
+
+    def write(self, values: Tensor) -> bool:
+        if self._team.rank == 0:
+            self._outgoing = values
+        self._team.ask(f"a write to {self._name}", Request(self._number if self._team.rank == 0 else None, "write"))
+        return True
+
+    def serve(self, action: str, unanimous: bool) -> Tensor:
+        if action == "read":
+            return self._team.gather(self.shard, f"a read of {self._name}")
+        with torch.inference_mode(False):
+            whole = torch.empty(self._layout.whole.numel, dtype=self.dtype, device=HOST)  # Untouched on other ranks.
+            whole[: len(self._outgoing)].copy_(self._outgoing)
+            self.shard = self._team.scatter(whole, f"a write to {self._name}")
+        self._outgoing = self.shard[:0]
+        return self.shard
+
+
+class _DraftBinding:
+    """Keeps a draft sharded through `p.data = x` and `deepcopy`. Its gradient is an ordinary tensor."""
+
+    def __init__(self, parameter: ShardedTensor, drafter: "_Drafter") -> None:
+        self._reference, self._drafter = weakref.ref(parameter), drafter  # A replaced parameter must be freed at once.
+
+    @property
+    def _parameter(self) -> ShardedTensor:
+        parameter = self._reference()
+        assert parameter is not None
+        return parameter
+
+    def gradient(self) -> Tensor | None:
+        return plain_gradient(self._parameter)
+
+    def set_gradient(self, value: Tensor | None) -> None:
+        set_plain_gradient(self._parameter, value)
+
+    def assign(self, value: Tensor) -> None:
+        parameter = self._parameter
+        if has_same_type(parameter, value):
+            replace_values(parameter, value)
+        else:
+            self._drafter.shard(parameter, parameter.zero3_source.name, value)
+
+    def hold(self, loan: Tensor) -> None:
+        self._drafter.loans.append(loan)
+
+    def keep_hook_last(self) -> None:
+        pass
+
+    def take_copy(self, copy: Tensor) -> None:
+        self._drafter.shard(copy, self._parameter.zero3_source.name, copy)
+
+
+class _Drafter:
+    def __init__(self, join_team: Callable[[], Team], whole_bytes: int) -> None:
+        self._join_team, self._whole_bytes = join_team, whole_bytes
+        self._waiting: dict[int, tuple[str, weakref.ref[nn.Parameter]]] = {}
+        self._count = self._new_bytes = 0
+        self.loans: deque[Tensor] = deque(maxlen=LOANS_KEPT)
+
+    def on_registration(self, module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+        if parameter is None or isinstance(parameter, ShardedTensor) or why_not_shardable(parameter):
+            return
+        self._count += 1
+        self._waiting[self._count] = f"{type(module).__name__}.{name}", weakref.ref(parameter)
+        self._new_bytes += parameter.nbytes
+        if self._new_bytes > self._whole_bytes:
+            self._new_bytes = 0
+            self._shard_waiting()
+
+    def shard(self, parameter: Tensor, name: str, value: Tensor) -> None:
+        """Make `parameter` a draft of `value`. Collective."""
+        team, geometry = self._join_team(), blank_like(value)
+        values = flat_in_order_of(geometry, value)
+        team.meet(f"the sharding of {name} ({value.dtype}, {tuple(value.shape)}) while the model is built")
+        source = Source(name, len(values), Draft(team, name, len(values), value.dtype))
+        source.write(values)
+        team.meet(f"the sharding of {name}")
+        become(parameter, wrap(source, geometry, value.device))
+        assert isinstance(parameter, ShardedTensor)
+        parameter.zero3_binding = _DraftBinding(parameter, self)
+
+    def _shard_waiting(self) -> None:
+        alive = {number: (name, reference()) for number, (name, reference) in self._waiting.items()}
+        plain = {n: (name, p) for n, (name, p) in alive.items() if p is not None and not isinstance(p, ShardedTensor)}
+        self._waiting = {number: self._waiting[number] for number in plain}
+        # While another tensor shares a parameter's memory, a write through that one would miss the shards.
+        ready = {
+            number
+            for number, (_, parameter) in plain.items()
+            if number <= self._count - _NEWEST_LEFT_ALONE and torch_private.has_memory_to_itself(parameter)
+        }
+        team = self._join_team()
+        everyones = team.meet("the sharding of parameters while the model is built", (ready, machine.free_host_bytes()))
+        agreed = [plain[number] for number in sorted(set.intersection(*(theirs for theirs, _ in everyones)))]
+        needed, free = sum(parameter.nbytes for _, parameter in agreed), min(free for _, free in everyones)
+        if 2 * needed > free:
+            raise MemoryError(
+                f"Host memory ran out while the model was being built: {format_bytes(free)} is free at "
+                f"{agreed[0][0]}. Use a 16-bit precision, a smaller model or more memory."
+            )
+        for name, parameter in agreed:
+            if not isinstance(parameter, ShardedTensor):  # A tied one is registered twice.
+                self.shard(parameter, name, parameter)
+
+
+@contextmanager
+def sharding_as_built(join_team: Callable[[], Team], whole_bytes: int) -> Iterator[None]:
+    """Shard parameters in batches of `whole_bytes`. A model smaller than that is left for the partitioner."""
+    drafter = _Drafter(join_team, whole_bytes)
+    # transformers would otherwise load ahead on threads, and pile up whole weights behind us.
+    with (
+        nn.modules.module.register_module_parameter_registration_hook(drafter.on_registration),
+        _environment_default("HF_DEACTIVATE_ASYNC_LOAD", "1"),
+    ):
+        yield
+
+
+@contextmanager
+def _environment_default(name: str, value: str) -> Iterator[None]:
+    was_set = name in os.environ
+    os.environ.setdefault(name, value)
+    try:
+        yield
+    finally:
+        if not was_set:
+            os.environ.pop(name, None)
