@@ -50,8 +50,9 @@ def read_columns(path: Path, *names: str) -> list[tuple[str, ...]]:
             header = [cell.strip().lower() for cell in next(csv.reader([line], delimiter=delimiter), [])]
             if set(wanted) <= set(header):
                 return _rows(path, lines, number, delimiter, header, wanted)
+    start = "".join(lines[:1]).strip()[:80]
     raise CorpusError(
-        f"{path} has no header with the columns {', '.join(names)}. It starts with {''.join(lines[:1]).strip()[:80]!r}. "
+        f"{path} has no header with the columns {', '.join(names)}. It starts with {start!r}. "
         "Name your columns with `--data.text_column` and, for the classifier, `--data.label_column`."
     )
 

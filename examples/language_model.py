@@ -60,7 +60,7 @@ class Text(L.LightningDataModule):
     """
 
     def __init__(
-        self, name: str, path: Path | None = None, text_column: str = "text", length: int = 128, batch_size: int = 4
+        self, name: str, path: Path | None = None, text_column: str = "text", length: int = 128, batch_size: int = 2
     ) -> None:
         super().__init__()
         if path is None:
@@ -99,7 +99,7 @@ class CLI(LightningCLI):
 
 def main() -> None:
     memory = MemoryReport()
-    defaults = {"strategy": "zero3_offload", "devices": 1, "max_steps": 30, "gradient_clip_val": 1.0}
+    defaults = {"strategy": "zero3_offload", "devices": 1, "max_epochs": 1, "max_steps": 25, "gradient_clip_val": 1.0}
     defaults |= {"limit_val_batches": 8, "num_sanity_val_steps": 0, "logger": False, "enable_checkpointing": False}
     defaults |= {"callbacks": [memory]}
     cli = CLI(LanguageModel, Text, None, trainer_defaults=defaults, seed_everything_default=0, run=False)

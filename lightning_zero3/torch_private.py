@@ -4,6 +4,7 @@ tests/test_torch_private.py checks each one, so a new torch that changes it fail
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -82,7 +83,8 @@ def is_composite(operator: Operator) -> bool:
 
 def decompose(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Run a composite operator's C++ body as torch would for plain tensors, with the caller's autocast state."""
-    with torch.overrides.enable_reentrant_dispatch():
+    # Restoring that state would also mark a view as a view twice, and views have no use for autocast.
+    with nullcontext() if operator.is_view else torch.overrides.enable_reentrant_dispatch():
         return operator._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 

@@ -9,11 +9,11 @@ import pickle
 import struct
 import sys
 import zipfile
+from copy import copy
 from dataclasses import dataclass
 from typing import IO, Any
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
 from lightning_zero3 import torch_private
@@ -74,9 +74,15 @@ def save(checkpoint: object, file: IO[bytes]) -> None:
             _add(archive, file, f"data/{key}", _bytes_of(storage).numpy().data)
 
 
-def with_plain_tensors(checkpoint: Any) -> Any:
-    """The checkpoint with whole copies on the host, for a writer that is not ours."""
-    return apply_to_collection(checkpoint, ShardedTensor, lambda tensor: values_of(tensor, HOST).clone())
+def with_plain_tensors(value: Any) -> Any:
+    """A checkpoint with whole copies on the host, for a writer that is not ours."""
+    if isinstance(value, ShardedTensor):
+        return values_of(value, HOST).clone()
+    if isinstance(value, dict):
+        copied = copy(value)  # Keeps a state dict's `_metadata`.
+        copied.update((key, with_plain_tensors(item)) for key, item in value.items())
+        return copied
+    return type(value)(map(with_plain_tensors, value)) if type(value) in (list, tuple) else value
 
 
 def _bytes_of(storage: _Storage) -> Tensor:

@@ -73,6 +73,8 @@ class FusedAdam:
             for slot in slots:
                 sums[slot].multiply(1 / float(loss_scale))
 
+        for _, bound in members:  # Before the ranks meet: after that, a faster one is already overwriting.
+            bound.parameter.zero3_source.release_copies()
         partitioner.accumulators.drain()
         options, position = self._agree(slots)
         by_chunk: dict[Chunk, list[tuple[AdamOptions, BoundParameter]]] = {}
@@ -118,7 +120,6 @@ class FusedAdam:
         runs: list[Run] = []
         for options, bound in sorted(members, key=lambda member: member[1].slot.span):
             state, total, span = self._prepare_state(bound), partitioner.accumulators.sums[bound.slot], bound.slot.span
-            bound.parameter.zero3_source.release_copies()
             step = options.step(float(state["step"].add_(1)), total.scale, total.bound)
             if runs and runs[-1].step == step and only_padding_between(runs[-1].span, span):
                 span = Span(runs.pop().span.start, span.stop)

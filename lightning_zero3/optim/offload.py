@@ -30,6 +30,7 @@ class OffloadOptimizer:
         self.optimizer, self._partitioner = optimizer, partitioner
         self._fused = FusedAdam(optimizer, partitioner) if FusedAdam.knows(optimizer) else None
         self._own_step_context = ExitStack()
+        self._stepped_by_itself = False
         self._overridden_step = vars(optimizer).get("step")  # A scheduler's wrapper, usually.
         own_step = optimizer.step
 
@@ -100,6 +101,7 @@ class OffloadOptimizer:
             self._begin_updates()
             return loss
 
+        self._stepped_by_itself = False
         try:
             if self._fused is not None:
                 result = own_step(closure_then_updates, **kwargs)
@@ -111,7 +113,8 @@ class OffloadOptimizer:
                 result = own_step(closure=closure_then_updates, **kwargs)
         finally:
             self._after_own_step()
-        unfused.shard_state(self._partitioner, self.optimizer, self._bound())
+        if self._stepped_by_itself:
+            unfused.shard_state(self._partitioner, self.optimizer, self._bound())
         return result
 
     def _begin_updates(self) -> None:
@@ -125,6 +128,7 @@ class OffloadOptimizer:
         self._enter_own_step()
 
     def _enter_own_step(self) -> None:
+        self._stepped_by_itself = True
         self._own_step_context.enter_context(self._showing_masters())
         self._own_step_context.enter_context(unfused.sharding_new_state(self._partitioner))
         self._own_step_context.enter_context(refusing_pointers())

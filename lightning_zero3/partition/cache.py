@@ -17,6 +17,7 @@ from lightning_zero3.storage.streams import Transfer
 
 # 6 ms of copying at 40 GB/s: enough to keep the link busy through an operator that reads no weight.
 _PREFETCH_BYTES = 256 << 20
+_PREFETCH_PLANES = 16
 
 
 class Pass(Enum):
@@ -99,17 +100,17 @@ class DeviceCache:
     def _prefetch_after(self, current: Plane) -> None:
         if current not in self._positions:
             return
-        window, window_bytes = [], 0
+        # Half of the cache stays for what was used last: recomputation comes back to it.
+        room, window_bytes, missing = (self.limit_bytes - current.nbytes) // 2, 0, []
         first = self._positions[current] + 1
-        for plane in self._expected[first : first + 16]:
-            # Half of the cache stays for what was used last: recomputation comes back to it.
-            if window_bytes >= _PREFETCH_BYTES or window_bytes + plane.nbytes > (self.limit_bytes - current.nbytes) / 2:
+        for plane in self._expected[first : first + _PREFETCH_PLANES]:
+            if window_bytes >= _PREFETCH_BYTES or (window_bytes := window_bytes + plane.nbytes) > room:
                 break
-            window.append(plane)
-            window_bytes += plane.nbytes
             if plane in self._copies:
                 self._copies.move_to_end(plane)
-        for plane in window:
+            else:
+                missing.append(plane)
+        for plane in missing:
             # A gather is cheapest when all ranks ask for it at once, so it waits rather than depend on timing.
             if plane.whole is not None and not self._store.pipeline.reached(plane.ticket):
                 return

@@ -173,6 +173,7 @@ class Accumulators:
             if isinstance(work, Transfer) or not work.done():
                 if self.transit_bytes <= self.transit_limit_bytes:
                     break
+                self._store.team.step_away()
                 if isinstance(work, Future) and patience_s is not None and not wait([work], patience_s).done:
                     return False
             self._finish_oldest()
@@ -203,6 +204,8 @@ class Accumulators:
         if isinstance(work, Transfer):
             work.settle()
         else:
+            if not work.done():
+                self._store.team.step_away()
             self._store.team.watch.result(work, "the reduction of the gradients")
         self._in_transit.popleft()
         self.transit_bytes -= nbytes

@@ -11,6 +11,7 @@ the user's for instance, has a deputy: a thread that attends for it when a waiti
 
 import pickle
 import threading
+import time
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
@@ -28,8 +29,9 @@ T = TypeVar("T")
 
 _HEADER_BYTES = 1024  # Most messages fit, and then a meeting is one collective.
 _DEPUTY = "a deputy's errand"
-# A reader rings after this long, and a deputy looks this often. Both hurry once a deputy has been needed.
-_PATIENCE_S, _LOOK_S, _HURRIED_S = 1.0, 0.1, 0.005
+_RING_AFTER_S, _LOOK_EVERY_S = 0.005, 0.1  # A deputy looks more often while it is needed.
+# How long a deputy leaves its rank to come by itself. Once it has stood in, the ranks' reads are out of step, and slow.
+_PATIENCE_S = 1.0
 
 
 class Server(Protocol):
@@ -50,7 +52,8 @@ class Meetings:
         self._server_numbers = count()
         self.attending = threading.RLock()  # Held from a meeting to the end of the transfers that go with it.
         self._meetings = 0
-        self._hurried = False
+        self._rung: tuple[int, float] = 0, 0.0  # The meeting last rung for, and when the deputy first heard it.
+        self._away = False  # Whether this rank missed the last meeting, or is known to be waiting elsewhere.
         self._dismissal: threading.Event | None = None
 
     def meet(self, what: str, value: T = None) -> list[T]:  # type: ignore[assignment]
@@ -100,7 +103,7 @@ class Meetings:
         whole = shard.new_empty(self.size * len(shard))
         parts = list(whole.view(torch.uint8).chunk(self.size))
         work = dist.all_gather(parts, shard.view(torch.uint8), self._group, async_op=True)
-        if if_slow is not None and not has_ended(work, _HURRIED_S if self._hurried else _PATIENCE_S):
+        if if_slow is not None and not has_ended(work, _RING_AFTER_S):
             if_slow()
         self.watch.finish(work, what)
         return whole
@@ -118,6 +121,10 @@ class Meetings:
             thread.start()
             weakref.finalize(self, _dismiss, thread, dismissal)  # At exit too: a daemon must not die inside C++.
 
+    def step_away(self) -> None:
+        """Call before a wait that a reader may be holding up, so that the deputy stands in at once."""
+        self._away = True
+
     def dismiss_deputy(self) -> None:
         if self._dismissal is not None:
             self._dismissal.set()
@@ -126,10 +133,10 @@ class Meetings:
     @staticmethod
     def _deputize(reference: "weakref.ref[Meetings]", dismissal: threading.Event, prepare: Callable[[], None]) -> None:
         prepare()
-        pause_s = _LOOK_S
+        pause_s = _LOOK_EVERY_S
         with suppress(RuntimeError, TimeoutError, ValueError):  # The run has failed, and the main threads will say why.
             while not dismissal.wait(pause_s) and (meetings := reference()) is not None:
-                pause_s = _HURRIED_S if meetings._answer_bell() else min(_LOOK_S, 1.2 * pause_s)
+                pause_s = _RING_AFTER_S if meetings._answer_bell() else min(_LOOK_EVERY_S, 1.1 * pause_s)
                 del meetings
 
     def _answer_bell(self) -> bool:
@@ -137,7 +144,9 @@ class Meetings:
         if not store.check([self.bell_key]):
             return False
         wanted = int(store.get(self.bell_key))
-        if not self.attending.acquire(blocking=False):
+        if wanted != self._rung[0]:
+            self._rung = wanted, time.monotonic()
+        if not (self._away or time.monotonic() - self._rung[1] > _PATIENCE_S) or not self.attending.acquire(False):
             return False
         try:
             if due := wanted > self._meetings:
@@ -170,7 +179,7 @@ class Meetings:
         if (longest := 8 + max(int.from_bytes(theirs[:8], "little") for theirs in messages)) > _HEADER_BYTES:
             messages = self._exchange(message, longest, what, None)
         whats, values = zip(*(pickle.loads(theirs[8:]) for theirs in messages), strict=True)
-        self._hurried = _DEPUTY in whats
+        self._away = what == _DEPUTY
         return whats, values
 
     def _exchange(self, message: bytes, nbytes: int, what: str, if_slow: Callable[[], None] | None) -> list[bytes]:
