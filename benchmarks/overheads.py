@@ -27,7 +27,7 @@ class ManyLayers(L.LightningModule):
         self.resident_bytes.append(psutil.Process().memory_info().rss)
 
     def training_step(self, inputs: Tensor) -> Tensor:
-        return torch.stack([layer(inputs) for layer in self.layers]).square().mean()
+        return (torch.stack([layer(inputs) for layer in self.layers]) - inputs.cos()).square().mean()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters())

@@ -59,11 +59,26 @@ void store_master(const Master& master, int64_t i, typename Lanes::Floats value)
   }
 }
 
+// The hardware's prefetcher starts anew at each 4 kB page. Asking ahead gained 5 to 10% on a 16-core Xeon.
+template <Dtype kDtype>
+void prefetch(const void* data, int64_t i) {
+  constexpr int64_t kAheadNumel = 1024, kItemBytes = kDtype == Dtype::kFloat32 ? 4 : 2;
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(data) + (i + kAheadNumel) * kItemBytes), 0, 2);
+}
+
 // The loops take their arguments by value: stores cannot alias a local, so the constants stay in registers.
 template <class Lanes, Dtype kWeight, Dtype kGrad>
 void adam_loop(const AdamArgs args, int64_t begin, int64_t end) {
   const AdamStep step = args.step;
   for (int64_t i = begin; i < end; i += Lanes::kWidth) {
+    if constexpr (Lanes::kWidth > 1) {
+      prefetch<kWeight>(args.master.weight, i);
+      if (kWeight == Dtype::kBFloat16) prefetch<kWeight>(args.master.rest, i);
+      if (kWeight == Dtype::kFloat16) prefetch<Dtype::kFloat32>(args.master.rest, i);
+      prefetch<kGrad>(args.grad.data, i);
+      prefetch<Dtype::kFloat32>(args.exp_avg, i);
+      prefetch<Dtype::kFloat32>(args.exp_avg_sq, i);
+    }
     auto weight = load_master<Lanes, kWeight>(args.master, i);
     auto grad = Lanes::clamp(load_input<Lanes, kGrad>(args.grad, i) * step.grad_scale, step.grad_bound);
     if (step.l2 != 0) grad += weight * step.l2;

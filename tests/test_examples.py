@@ -22,7 +22,8 @@ def model_folder(tmp_path_factory):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "a", "of", "is", "to", ".", ","]
     BertTokenizer({word: index for index, word in enumerate(words)}).save_pretrained(folder)
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    BertLMHeadModel(BertConfig(vocab_size=len(words), is_decoder=True, **sizes)).save_pretrained(folder)
+    config = BertConfig(vocab_size=len(words), is_decoder=True, initializer_range=0.2, **sizes)
+    BertLMHeadModel(config).save_pretrained(folder)
     return folder
 
 
@@ -48,7 +49,8 @@ def test_the_language_model_learns(ranks, model_folder, config):
 
 def test_the_classifier_trains_on_a_table(ranks, model_folder, tmp_path):
     (path := tmp_path / "a.csv").write_text("Review;Stars\n" + "the the;1\na of;5\n" * 40)
-    columns = ["--data.text_column=review", "--data.label_column=stars", "--model.learning_rate=0.02"]
+    columns = ["--data.text_column=review", "--data.label_column=stars", "--model.learning_rate=0.005"]
+    columns.append("--trainer.max_epochs=10")
     (output,) = ranks(1).run(_run, "classifier.py", f"--model.name={model_folder}", f"--data.path={path}", *columns)
     assert "over 2 classes: 100.0%" in output
 

@@ -79,7 +79,8 @@ class BoundParameter:
         if has_same_type(self.parameter, value):
             replace_values(self.parameter, value)
         else:  # It no longer fits its slot. The next forward pass gives it another.
-            self._intake.accumulators.clear(self.slot)
+            gradient = self.gradient() if value.shape == self.parameter.shape else None
+            self.set_gradient(None if gradient is None else gradient.clone())
             self.unbind()
             become(self.parameter, value)
 

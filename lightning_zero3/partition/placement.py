@@ -14,6 +14,8 @@ from lightning_zero3.storage.tiers import Tier
 # activations, which we do not measure.
 _WORKING_SHARE = 0.1
 _CPU_WORKING_CHUNKS = 4  # The CPU accelerator has no device memory to fill, so it keeps a short window.
+# The update is bound by memory, and Python runs beside it: on 16 cores, 14 threads gave a 0.40 s step and 16 a 0.44 s.
+_CORES_PER_SPARE = 8
 
 
 class Fetch(Enum):
@@ -58,11 +60,12 @@ def place(options: Options, team: Team, device: torch.device, reclaimable_host_b
         device_limit = working_bytes = min(device_limit, options.device_bytes)
     if options.host_bytes is not None:
         host_limit = min(host_limit, options.host_bytes)
+    threads = machine.fair_threads(machine.own_cpus(), cpus, machine.cpu_quota())
     return Placement(
         limits={Tier.DEVICE: device_limit, Tier.HOST: host_limit},
         working_bytes=working_bytes,
         shared=_shares(options, team),
-        threads=machine.fair_threads(machine.own_cpus(), cpus, machine.cpu_quota()),
+        threads=threads - threads // _CORES_PER_SPARE,
     )
 
 

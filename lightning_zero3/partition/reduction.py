@@ -127,13 +127,13 @@ class Round:
         self._accumulators.drain()
 
     def _reduce(self, chunk: Chunk) -> None:
-        team, device, dtype = self._store.team, self._store.device, master_dtype(chunk.dtype)
-        bucket = torch.zeros(chunk.layout.whole.numel, dtype=dtype, device=device)
+        team, dtype = self._store.team, master_dtype(chunk.dtype)
+        bucket = self._store.streams.scratch(chunk.layout.whole.numel, dtype).zero_()
         for slot in self._slots[chunk]:
             if (gradient := self._take(slot)) is not None:
                 bucket[slot.span.slice].copy_(gradient)
         self._waiting.pop(chunk, None)
-        shard = torch.empty(chunk.layout.shard_numel, dtype=dtype, device=device)
+        shard = self._store.streams.scratch(chunk.layout.shard_numel, dtype)
         real = shard.view(dtype.to_real()), bucket.view(dtype.to_real())
         work = _reduce_scatter(*real, group=self._group, async_op=True)
         pieces = [(slot, shard[chunk.weight.piece(slot.span)[0].slice]) for slot in self._slots[chunk]]

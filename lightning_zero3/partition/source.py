@@ -55,16 +55,14 @@ class Source:
 
     def move_out(self) -> None:
         """Keep the present values, whatever happens to the present home."""
-        self.home = Private(self.home.read(self.home.dtype, HOST).clone())
+        self.home = Private(self.home.read(self.home.dtype, HOST).clone(), self.home.copies_lazily)
 
 
 class Private(Home):
     """A whole tensor on the host that this rank alone has."""
 
-    copies_lazily = True
-
-    def __init__(self, values: Tensor) -> None:
-        self.values, self.dtype = values, values.dtype
+    def __init__(self, values: Tensor, copies_lazily: bool = True) -> None:
+        self.values, self.dtype, self.copies_lazily = values, values.dtype, copies_lazily
 
     def read(self, dtype: torch.dtype, device: torch.device) -> Tensor:
         return self.values.to(device).to(dtype)

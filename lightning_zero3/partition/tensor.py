@@ -187,8 +187,8 @@ def become(tensor: Tensor, value: Tensor) -> None:
         plain_class = getattr(tensor, "zero3_plain_class", type(tensor))
         gradient, old = plain_gradient(tensor), value.data
         torch_private.swap_contents(tensor, old)
-        if gradient is not None and has_same_type(gradient, value):
-            set_plain_gradient(tensor, gradient)
+        if gradient is not None and gradient.shape == value.shape:  # `Module.to` expects to find it.
+            set_plain_gradient(tensor, gradient.to(value.device, value.dtype))
         if is_sharded:
             _dress(tensor, plain_class)
         else:  # Views and graphs made before now keep the old contents alive, and need their source.

@@ -50,7 +50,8 @@ def flat_in_order_of(geometry: Tensor, tensor: Tensor, dtype: torch.dtype | None
     """The values of a tensor of either kind, flat, in the order that the dense `geometry` has them in memory."""
     if isinstance(tensor, SourceView):
         tensor = shown_in(tensor.zero3_source.home.read(dtype or tensor.dtype, tensor.device), tensor)
-    tensor = tensor.detach().to(dtype or tensor.dtype)
+    if tensor.requires_grad or dtype not in (None, tensor.dtype):
+        tensor = tensor.detach().to(dtype or tensor.dtype)
     if tensor.stride() != geometry.stride():
         tensor = blank_like(geometry, tensor.dtype, tensor.device).copy_(tensor)
     return tensor.as_strided((tensor.numel(),), (1,))

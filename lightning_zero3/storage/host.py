@@ -89,7 +89,7 @@ def _unmap(owner_pid: int, base: int, length: int, locked: int | None) -> None:
 
 
 def return_freed_memory() -> None:
-    """Hand the heap's free pages back to the system. glibc otherwise keeps the place of a model that we replaced."""
+    """Hand the heap's free pages back to the system. glibc otherwise keeps the place of tensors that are gone."""
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)
 

@@ -14,6 +14,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lightning_zero3.storage.host import map_memory, return_freed_memory
+
+# On the CPU, gradients come from glibc's heap, where small survivors keep the freed blocks from being
+# reused. Untrimmed, each rank's heap grew by a whole model.
+_TRIM_EVERY_BYTES = 16 << 20
+_OWN_MAPPING_BYTES = 2 << 20
+
 
 @dataclass(eq=False)
 class Transfer:
@@ -46,12 +53,19 @@ class Streams:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self._untrimmed_bytes = 0
         self._inward = torch.Stream(device) if device.type == "cuda" else None
         self._outward = torch.Stream(device) if device.type == "cuda" else None
 
+    def scratch(self, numel: int, dtype: torch.dtype) -> Tensor:
+        """Short-lived memory on the device. On the CPU, a large piece gets huge pages and stays out of the heap."""
+        if self.device.type == "cpu" and numel * dtype.itemsize >= _OWN_MAPPING_BYTES:
+            return map_memory(numel * dtype.itemsize).view(dtype)
+        return torch.empty(numel, dtype=dtype, device=self.device)
+
     def fetch(self, source: Tensor) -> Transfer:
-        """Start a copy of `source` into new memory on the device."""
-        return self._copy(self._inward, torch.empty(source.shape, dtype=source.dtype, device=self.device), source)
+        """Start a copy of the flat `source` into new memory on the device."""
+        return self._copy(self._inward, self.scratch(len(source), source.dtype), source)
 
     def offload(self, target: Tensor, source: Tensor) -> Transfer:
         """Start a copy of `source`, which the current stream may still be computing."""
@@ -82,6 +96,10 @@ class Streams:
 
     def _copy(self, stream: torch.Stream | None, target: Tensor, source: Tensor) -> Transfer:
         if stream is None:
+            self._untrimmed_bytes += source.nbytes
+            if self._untrimmed_bytes > _TRIM_EVERY_BYTES:
+                self._untrimmed_bytes = 0
+                return_freed_memory()
             return Transfer(target.copy_(source))
         home = torch.accelerator.current_stream(self.device)
         stream.wait_stream(home)

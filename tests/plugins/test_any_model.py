@@ -66,6 +66,13 @@ class SwappedForValidation(Program):
 
 
 @model
+class MovedAway(Program):
+    def on_after_backward(self):
+        if self.global_step == 3 and self.trainer.world_size == 1:  # DDP loses its hooks to this.
+            self.net.cpu().double().to(self.device, torch.float32)
+
+
+@model
 class Snapshots(Program):
     """A copy keeps its values, and an alias follows the training."""
 
