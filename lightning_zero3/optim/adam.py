@@ -5,6 +5,7 @@ layout, so each rank has the moments of exactly the weights that it owns.
 """
 
 import hashlib
+import math
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -75,7 +76,8 @@ class FusedAdam:
 
         for _, bound in members:  # Before the ranks meet: after that, a faster one is already overwriting.
             bound.parameter.zero3_source.release_copies()
-        partitioner.accumulators.drain()
+        if not math.isfinite(partitioner.accumulators.own_norm(slots)):  # This also waits for the last gradient.
+            warnings.warn("A gradient is not finite. As under DDP, the step is taken all the same.", stacklevel=1)
         options, position = self._agree(slots)
         by_chunk: dict[Chunk, list[tuple[AdamOptions, BoundParameter]]] = {}
         for number, bound in members:

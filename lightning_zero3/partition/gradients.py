@@ -151,13 +151,17 @@ class Accumulators:
         for slot in slots:
             if self.sums[slot].bound != math.inf:
                 self.settle(slot)
+        own = self.own_norm(slots)
+        return math.sqrt(sum(theirs * theirs for theirs in self._store.team.meet("the gradients' norm", own)))
+
+    def own_norm(self, slots: Iterable[Slot]) -> float:
+        """The 2-norm of this rank's shards of some gradients, before any bound."""
         self.drain()
         sums = [self.sums[slot] for slot in slots]
-        on_device = [total.norm for total in sums if isinstance(total.norm, Tensor)]
-        fetched = iter(torch.stack(on_device).tolist() if on_device else ())
-        norms = (total.scale * (next(fetched) if isinstance(total.norm, Tensor) else total.norm) for total in sums)
-        own = math.sqrt(sum(value * value for value in norms))
-        return math.sqrt(sum(theirs * theirs for theirs in self._store.team.meet("the gradients' norm", own)))
+        if unread := [(total, total.norm) for total in sums if isinstance(total.norm, Tensor)]:
+            for (total, _), value in zip(unread, torch.stack([norm for _, norm in unread]).tolist(), strict=True):
+                total.norm = value
+        return math.hypot(*(total.scale * float(total.norm) for total in sums))
 
     def unscale(self, slots: Sequence[Slot], factor: float) -> bool:
         """Undo a loss scale, and say whether the gradients are finite on all ranks. Collective."""

@@ -50,7 +50,8 @@ class Partitioner:
 
         Collective if there are any. Only if asked to take them from `everywhere` does it move any to our device.
         """
-        parameters = dict(self.module.named_parameters())
+        local = getattr(self.module, "_ddp_params_and_buffers_to_ignore", ())  # Each rank has its own, as under DDP.
+        parameters = {name: parameter for name, parameter in self.module.named_parameters() if name not in local}
         self._release_all_but(parameters.values())
         new = {
             name: parameter

@@ -172,3 +172,15 @@ def _kinds_of_state(name):
 @pytest.mark.parametrize(("name", "fused_steps"), [("adam with l2", 5), ("sgd", 0), ("adagrad", 0), ("third party", 0)])
 def test_state_is_sharded_and_only_adam_is_fused(ranks, name, fused_steps):
     assert ranks(2).run(_kinds_of_state, name) == [(fused_steps, {True})] * 2
+
+
+def _step_on_nan():
+    model = Program()
+    model.net[0].bias.register_hook(lambda gradient: gradient * torch.nan)
+    with pytest.warns(UserWarning, match="A gradient is not finite"):
+        make_trainer({}, max_steps=1, gradient_clip_val=1.0).fit(model)
+    return all(parameter.isnan().all() for parameter in model.parameters())
+
+
+def test_a_nan_gradient_spreads_as_in_torch_with_a_warning(ranks):
+    assert ranks(1).run(_step_on_nan) == [True]

@@ -202,6 +202,11 @@ class ExpertsByRank(Program):
 
 
 @model
+class IgnoredByDdp(Program):
+    _ddp_params_and_buffers_to_ignore = ("net.2.bias",)
+
+
+@model
 class RankZeroLooks(Program):
     def on_before_optimizer_step(self, optimizer):
         if self.trainer.is_global_zero and self.global_step == 3:

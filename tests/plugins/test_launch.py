@@ -3,13 +3,14 @@
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 
 from tests.ranks import free_port
 
 SCRIPT = """
-import importlib, os, pickle, sys, torch
+import importlib, os, pickle, sys, time, torch
 namespace, strategy, devices, nodes = sys.argv[1:]
 assert "lightning_zero3" not in sys.modules
 pl = importlib.import_module(namespace)
@@ -21,6 +22,11 @@ class Model(pl.LightningModule):
 
     def training_step(self, inputs):
         return (self.layers(inputs) - 1).square().sum()
+
+    def on_after_backward(self):
+        if self.global_rank == int(os.environ.get("FAILING_RANK", -1)):
+            print("FAILING", time.time(), flush=True)
+            os.kill(os.getpid(), 9) if "KILLED" in os.environ else {}["the real cause"]
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), eps=1e-2)
@@ -90,6 +96,23 @@ def test_slurm_on_two_nodes(script, ddp):
     job = {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "1", "SLURM_NNODES": "2", "SLURM_JOB_NAME": "test"}
     tasks = [job | {"SLURM_PROCID": node, "SLURM_NODEID": node, "SLURM_LOCALID": "0"} for node in "01"]
     assert launch(script, "lightning.pytorch", "zero3_offload", 1, 2, environments=tasks) == ("ShardedTensor", 2, ddp)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ({"FAILING_RANK": "1"}, "rank 1 failed with KeyError: 'the real cause'"),
+        ({"FAILING_RANK": "0", "KILLED": "1"}, "rank 0 has ended without an error"),
+    ],
+)
+def test_a_failed_rank_ends_every_process_and_leaves_no_file(script, fault, cause):
+    before = set(os.listdir("/dev/shm")), set(os.listdir(script.parent))
+    command = [sys.executable, script, "lightning.pytorch", "zero3_offload", "2", "1"]
+    # This returns only when every process has closed the pipes.
+    result = subprocess.run(command, cwd=script.parent, env=os.environ | fault, capture_output=True, text=True)
+    assert time.time() - float(result.stdout.split("FAILING")[1].split()[0]) < 30
+    assert result.returncode != 0 and cause in result.stderr
+    assert (set(os.listdir("/dev/shm")), set(os.listdir(script.parent))) == before
 
 
 @pytest.mark.parametrize("first", ["lightning_zero3", "lightning"])
