@@ -33,14 +33,16 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=32, help="tokens in a sequence")
     arguments = parser.parse_args()
 
-    losses = {"ddp": Losses(), "zero3_offload": Losses()}
-    for strategy, recorder in losses.items():
+    # DDP in full precision is the yardstick for what the precision's own rounding does to the losses.
+    ours, ddp, exact = ("zero3_offload", arguments.precision), ("ddp", arguments.precision), ("ddp", "32-true")
+    recorders = {run: Losses() for run in (exact, ddp, ours)}
+    for (strategy, precision), recorder in recorders.items():
         L.seed_everything(0)
         trainer = L.Trainer(
             strategy=strategy,
             devices=arguments.devices,
             num_nodes=arguments.nodes,
-            precision=arguments.precision,
+            precision=precision,
             max_steps=arguments.steps,
             gradient_clip_val=1.0,
             limit_val_batches=0,
@@ -49,10 +51,12 @@ def main() -> None:
         )
         trainer.fit(LanguageModel(arguments.model), Text(arguments.model, length=arguments.length, batch_size=1))
 
-    ddp, ours = (torch.stack(recorder.values) for recorder in losses.values())
+    losses = {run: torch.stack(recorder.values) for run, recorder in recorders.items()}
+    gaps = [(losses[first] - losses[second]).abs().max() for first, second in ((ours, ddp), (ddp, exact))]
     trainer.print(
-        f"{trainer.world_size} ranks, {arguments.precision}, {len(ours)} steps: rank 0's loss goes from "
-        f"{ours[0, 0]:.4f} to {ours[-1, 0]:.4f}; the largest difference from DDP is {(ours - ddp).abs().max():.1e}"
+        f"{trainer.world_size} ranks, {arguments.precision}, {len(losses[ours])} steps: rank 0's loss goes from "
+        f"{losses[ours][0, 0]:.4f} to {losses[ours][-1, 0]:.4f}. Largest difference from DDP: {gaps[0]:.1e}; "
+        f"of DDP from itself in 32-true: {gaps[1]:.1e}"
     )
 
 

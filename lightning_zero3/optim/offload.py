@@ -129,6 +129,7 @@ class OffloadOptimizer:
 
     def _enter_own_step(self) -> None:
         self._stepped_by_itself = True
+        unfused.shard_state(self._partitioner, self.optimizer, self._bound())  # The user may have loaded some.
         self._own_step_context.enter_context(self._showing_masters())
         self._own_step_context.enter_context(unfused.sharding_new_state(self._partitioner))
         self._own_step_context.enter_context(refusing_pointers())

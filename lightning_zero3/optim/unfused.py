@@ -22,7 +22,7 @@ from lightning_zero3.partition.view import blank_like, flat_in_order_of
 from lightning_zero3.storage.tiers import Role
 
 
-def shard(partitioner: Partitioner, tensor: Tensor, name: str = "optimizer state") -> ShardedTensor:
+def shard(partitioner: Partitioner, tensor: Tensor, name: str) -> ShardedTensor:
     """A copy of `tensor` in the optimizer's tier. Collective."""
     layout, geometry = Layout.of([tensor.numel()], partitioner.team.size), blank_like(tensor)
     plane = partitioner.store.allocate(name, layout, tensor.dtype, partitioner.options.state, Role.STATE)

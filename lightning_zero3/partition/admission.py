@@ -2,6 +2,7 @@
 
 import hashlib
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,13 +13,16 @@ from lightning_zero3.partition.tensor import ShardedTensor
 from lightning_zero3.storage import machine
 from lightning_zero3.storage.tiers import format_bytes
 
+_LONGEST_LIST = 10_000  # A longer one is data.
 
-def check_parameters(parameters: dict[str, nn.Parameter], team: Team, device: torch.device) -> None:
+
+def check_parameters(module: nn.Module, parameters: dict[str, nn.Parameter], team: Team, device: torch.device) -> None:
     """Collective."""
     for name, parameter in parameters.items():
         if problem := why_not_shardable(parameter):
             raise TypeError(f"The parameter {name} cannot be sharded: {problem}")
     _check_no_overlap(parameters)
+    _check_no_other_view(module, parameters, device)
     _check_same_on_all_ranks(parameters, team)
     if parameters and device.type == "cuda":
         name, largest = max(parameters.items(), key=lambda item: item[1].nbytes)
@@ -27,6 +31,16 @@ def check_parameters(parameters: dict[str, nn.Parameter], team: Team, device: to
                 f"The parameter {name} takes {format_bytes(largest.nbytes)}, but only {format_bytes(free)} of {device} "
                 "is free, and an operator needs its weight whole. Split the layer, or use a 16-bit precision."
             )
+
+
+def check_untied(parameters: dict[str, nn.Parameter]) -> None:
+    """Sharded parameters that would share memory in plain torch. A passing swap of `.data` has ended by now."""
+    sources = {name: p.zero3_source for name, p in parameters.items() if isinstance(p, ShardedTensor)}
+    owners = {source: name for name, source in sources.items()}
+    for name, source in sources.items():
+        twin = source.twin() if source.twin else None
+        if (other := owners[twin] if twin in owners else owners[source]) != name:
+            raise _sharing_error(name, other)
 
 
 def why_not_shardable(parameter: nn.Parameter) -> str | None:
@@ -53,10 +67,32 @@ def _check_no_overlap(parameters: dict[str, nn.Parameter]) -> None:
     )
     for (device, _, end, first), (next_device, start, _, second) in pairwise(extents):
         if device == next_device and start < end:
-            raise ValueError(
-                f"The parameters {first} and {second} share memory, which sharding would undo. Tie them by using one "
-                "Parameter (`a.weight = b.weight`), or give each its own memory with `.clone()`."
-            )
+            raise _sharing_error(first, second)
+
+
+def _check_no_other_view(module: nn.Module, parameters: dict[str, nn.Parameter], device: torch.device) -> None:
+    """It would keep the old values. A move to another device leaves such views behind under DDP too."""
+
+    def storage(tensor: Any) -> int | None:
+        is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and tensor.device == device
+        return tensor.untyped_storage().data_ptr() if is_plain else None
+
+    owners = {storage(parameter): name for name, parameter in parameters.items() if parameter.numel()}
+    for prefix, part in module.named_modules():
+        for name, value in (*vars(part).items(), *part.named_buffers(recurse=False)):
+            for item in value if type(value) in (list, tuple) and len(value) < _LONGEST_LIST else [value]:
+                if not isinstance(item, nn.Parameter) and (address := storage(item)) and address in owners:
+                    raise ValueError(
+                        f"{prefix}{'.' * bool(prefix)}{name} shares memory with the parameter {owners[address]}, and "
+                        "would stop following it once that is sharded. Take the view where it is used, or clone it."
+                    )
+
+
+def _sharing_error(first: str, second: str) -> ValueError:
+    return ValueError(
+        f"The parameters {first} and {second} share memory, which sharding would undo. Tie them by using one "
+        "Parameter (`a.weight = b.weight`), or give each its own memory with `.clone()`."
+    )
 
 
 def _check_same_on_all_ranks(parameters: dict[str, nn.Parameter], team: Team) -> None:

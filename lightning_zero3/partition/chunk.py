@@ -85,6 +85,7 @@ class InSlot(Home):
 
     def read(self, dtype: torch.dtype, device: torch.device) -> Tensor:
         chunk, span = self.slot.chunk, self.slot.span
+        chunk.store.check_process(self.slot.name)
         wants_master = chunk.rest is not None and dtype != chunk.weight.dtype
         if device == chunk.store.device and not chunk.store.closed:
             weight = self._cache.read(chunk.weight, span)
@@ -105,3 +106,7 @@ class InSlot(Home):
             self.slot.name, chunk.planes, self.slot.span, values, lambda part, tile: chunk.master(part).assign(tile)
         )
         return True
+
+    @property
+    def store(self) -> Store:
+        return self.slot.chunk.store

@@ -44,13 +44,18 @@ class Draft(Home):
     def __init__(self, team: Team, name: str, numel: int, dtype: torch.dtype) -> None:
         self._team, self._name, self._numel, self.dtype = team, name, numel, dtype
         self._layout, self._number = Layout.of([numel], team.size), team.enlist(self)
+        self.is_whole = False  # Then `shard` is all of it, and the ranks have nothing more to do with each other.
         self._outgoing = self.shard = torch.empty(0, dtype=dtype, device=HOST)
 
     def read(self, dtype: torch.dtype, device: torch.device) -> Tensor:
-        whole: Tensor = self._team.ask(f"a read of {self._name}", Request(self._number, "read"))
+        whole = (
+            self.shard if self.is_whole else self._team.ask(f"a read of {self._name}", Request(self._number, "read"))
+        )
         return whole[: self._numel].to(device).to(dtype)
 
     def write(self, values: Tensor) -> bool:
+        if self.is_whole:
+            return False
         if self._team.rank == 0:
             self._outgoing = values
         self._team.ask(f"a write to {self._name}", Request(self._number if self._team.rank == 0 else None, "write"))
@@ -65,6 +70,13 @@ class Draft(Home):
             self.shard = self._team.scatter(whole, f"a write to {self._name}")
         self._outgoing = self.shard[:0]
         return self.shard
+
+
+def make_drafts_whole(team: Team) -> None:
+    """Drafts that the partitioner has not taken are outside the module, so each rank gets its own. Collective."""
+    drafts = {n: server for n, server in team.servers.items() if isinstance(server, Draft) and not server.is_whole}
+    for number in sorted(set.intersection(*team.meet("the end of building", set(drafts)))):
+        drafts[number].shard, drafts[number].is_whole = drafts[number].read(drafts[number].dtype, HOST), True
 
 
 class _DraftBinding:
@@ -87,7 +99,11 @@ class _DraftBinding:
 
     def assign(self, value: Tensor) -> None:
         parameter = self._parameter
-        if has_same_type(parameter, value):
+        home = parameter.zero3_source.home
+        if not isinstance(home, Draft) or home.is_whole:
+            parameter.zero3_binding = None
+            become(parameter, value)
+        elif has_same_type(parameter, value):
             replace_values(parameter, value)
         else:
             self._drafter.shard(parameter, parameter.zero3_source.name, value)

@@ -24,7 +24,7 @@ Handler = Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]
 
 _HANDLERS: dict[str, Handler] = {}
 _OVERWRITES = {"copy_", "fill_", "zero_", "normal_", "uniform_"}
-_state_maker: ContextVar[Callable[[Tensor], Tensor] | None] = ContextVar("state_maker", default=None)
+_state_maker: ContextVar[Callable[[Tensor, str], Tensor] | None] = ContextVar("state_maker", default=None)
 
 
 def dispatch(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -32,7 +32,7 @@ def dispatch(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 
 @contextmanager
-def making_state(maker: Callable[[Tensor], Tensor] | None) -> Iterator[None]:
+def making_state(maker: Callable[[Tensor, str], Tensor] | None) -> Iterator[None]:
     """Pass each `zeros_like` or `clone` of a whole sharded tensor through `maker`: optimizers make state that way."""
     token = _state_maker.set(maker)
     try:
@@ -123,6 +123,10 @@ def _collective(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any
             torch_private.wait_for_collective(work)
 
     written = [] if _name(operator) == "send" else torch_private.argument_names(operator)[:1]
+    targets: list[SourceView] = []
+    map_views(targets.append, args[0] if written else None)
+    if targets and (store := targets[0].zero3_source.home.store) and not store.closed:
+        store.team.meet(f"a collective on {targets[0].zero3_source.name}")  # It would hide us from a lone writer.
     return _write(operator, args, kwargs, written, finish=wait)
 
 
@@ -225,7 +229,11 @@ def _make_like(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]
     result = _read(operator, args, kwargs) if _name(operator) == "clone" else _make_new(operator, args, kwargs)
     maker = _state_maker.get()
     is_state = view.ndim > 0 and is_whole(view) and result.device == view.device
-    return maker(result) if maker is not None and is_state else result
+    return (
+        maker(result, f"the optimizer's state for {view.zero3_source.name}")
+        if maker is not None and is_state
+        else result
+    )
 
 
 @_handles("new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strided")

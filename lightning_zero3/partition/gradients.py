@@ -49,7 +49,7 @@ class Accumulators:
     def __init__(self, store: Store, tier: Tier, kernels: Kernels) -> None:
         self._store, self._tier, self._kernels = store, tier, kernels
         self._worker = Worker("gradients", store.device)
-        self._sources: weakref.WeakValueDictionary[Slot, Source] = weakref.WeakValueDictionary()
+        self.sources: weakref.WeakValueDictionary[Slot, Source] = weakref.WeakValueDictionary()
         self._in_transit: deque[tuple[int, Transfer | Future[None]]] = deque()
         self._offloading = False
         self.planes: dict[Chunk, Plane] = {}
@@ -59,17 +59,17 @@ class Accumulators:
 
     def source(self, slot: Slot) -> Source:
         """The source of `parameter.grad`."""
-        source = self._sources.get(slot)
+        source = self.sources.get(slot)
         if source is None:
             name = f"the gradient of {slot.name}"
-            source = self._sources[slot] = Source(name, slot.span.numel, InAccumulator(name, self, slot))
+            source = self.sources[slot] = Source(name, slot.span.numel, InAccumulator(name, self, slot))
         return source
 
     def clear(self, slot: Slot) -> None:
         """Forget a gradient. The plane is left alone, since an update may still be reading it."""
         if slot in self.sums:
             self.drain()  # A late addition must not land on the next gradient.
-            if (kept := self._sources.pop(slot, None)) is not None:
+            if (kept := self.sources.pop(slot, None)) is not None:
                 kept.move_out()
             del self.sums[slot]
 
@@ -159,7 +159,7 @@ class Accumulators:
         self.drain()
         sums = [self.sums[slot] for slot in slots]
         if unread := [(total, total.norm) for total in sums if isinstance(total.norm, Tensor)]:
-            for (total, _), value in zip(unread, torch.stack([norm for _, norm in unread]).tolist(), strict=True):
+            for (total, _), value in zip(unread, torch.stack([tensor for _, tensor in unread]).tolist(), strict=True):
                 total.norm = value
         return math.hypot(*(total.scale * float(total.norm) for total in sums))
 
@@ -228,3 +228,7 @@ class InAccumulator(Home):
             return False
         self.accumulators.write(self._name, self.slot, values)
         return True
+
+    @property
+    def store(self) -> Store:
+        return self.slot.chunk.store

@@ -71,25 +71,20 @@ class Intake:
     def has_sum(self, slot: Slot) -> bool:
         return slot in (self.accumulators.sums if self._round is None else self._round.had_gradient)
 
+    def make_readable(self, giver: Giver) -> bool:
+        """Bring a gradient into one place, if that needs no other rank or the ranks are bound to be in step."""
+        if self._round is not None and not torch_private.in_backward():
+            self._finish_round()  # An overridden `LightningModule.backward` looks at its result.
+        if self._round is not None:
+            return giver.slot not in self._round.had_gradient and giver.slot not in self._round.arrived
+        if plain_gradient(giver.parameter) is not None and self.has_sum(giver.slot):
+            self.receive(giver)
+            return self._reducer is None
+        return True
+
     def shows_sum(self, slot: Slot) -> bool:
         """Whether `p.grad` is the accumulator."""
-        if self._round is not None:
-            if not torch_private.in_backward():  # An overridden `LightningModule.backward` looks at its result.
-                self._finish_round()
-            elif slot in self._round.had_gradient or slot in self._round.arrived:
-                raise self._unreadable(slot)
-            else:
-                return False
-        return slot in self.accumulators.sums and slot not in self.hidden
-
-    def merge(self, giver: Giver) -> None:
-        """Make one gradient of a parameter's own `grad` and its accumulator."""
-        if self._reducer is None:
-            self.receive(giver)
-        elif self._round is not None and not torch_private.in_backward():
-            self._finish_round()
-        else:
-            raise self._unreadable(giver.slot)
+        return self.has_sum(slot) and slot not in self.hidden
 
     def _begin_round(self, givers: Sequence[Giver], candidates: Sequence[Giver]) -> None:
         assert self._reducer is not None
@@ -124,13 +119,6 @@ class Intake:
                     set_plain_gradient(parameter, average)
                 else:
                     dense.add_(average)
-
-    @staticmethod
-    def _unreadable(slot: Slot) -> RuntimeError:
-        return RuntimeError(
-            f"The gradient of {slot.name} cannot be read now: part of it is averaged over the ranks and part is not. "
-            "Read it in `on_after_backward` or later, and run backward through `self.manual_backward`."
-        )
 
 
 def _is_sparse(giver: Giver) -> bool:

@@ -48,7 +48,7 @@ class Meetings:
     def __init__(self, rank: int, size: int, group: Any, watch: Watch) -> None:
         self.rank, self.size, self.watch, self._group = rank, size, watch, group
         self.bell_key = ""  # In the rendezvous store: the number of the last meeting that someone rang for.
-        self._servers: weakref.WeakValueDictionary[int, Server] = weakref.WeakValueDictionary()
+        self.servers: weakref.WeakValueDictionary[int, Server] = weakref.WeakValueDictionary()
         self._server_numbers = count()
         self.attending = threading.RLock()  # Held from a meeting to the end of the transfers that go with it.
         self._meetings = 0
@@ -73,7 +73,7 @@ class Meetings:
 
     def enlist(self, server: Server) -> int:
         """The number by which requests name `server`. Every rank must enlist its servers in the same order."""
-        self._servers[number := next(self._server_numbers)] = server
+        self.servers[number := next(self._server_numbers)] = server
         return number
 
     def ask(self, what: str, request: Request, ring: bool = False) -> Any:
@@ -160,7 +160,7 @@ class Meetings:
         results = {}
         for rank, (what, request) in enumerate(zip(whats, values, strict=True)):
             if isinstance(request, Request) and request.server is not None and request not in results:
-                if (server := self._servers.get(request.server)) is None:
+                if (server := self.servers.get(request.server)) is None:
                     raise RuntimeError(
                         f"Rank {rank} came to {what}, but rank {self.rank} no longer has its part of that tensor. "
                         "Keep it on every rank, or keep a `.clone()`."

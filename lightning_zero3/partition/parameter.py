@@ -5,6 +5,7 @@ the next backward or step if the user assigned it or ran backward behind Lightni
 sparse or itself part of a graph.
 """
 
+import weakref
 from collections.abc import Callable
 
 import torch
@@ -12,8 +13,9 @@ from torch import Tensor
 
 from lightning_zero3 import torch_private
 from lightning_zero3.partition.chunk import InSlot, Slot
+from lightning_zero3.partition.construction import Draft
 from lightning_zero3.partition.intake import Intake
-from lightning_zero3.partition.source import Source
+from lightning_zero3.partition.source import Source, Unreadable
 from lightning_zero3.partition.tensor import (
     ShardedTensor,
     become,
@@ -24,7 +26,7 @@ from lightning_zero3.partition.tensor import (
     shows_source,
     wrap,
 )
-from lightning_zero3.partition.view import blank_like, flat_in_order_of
+from lightning_zero3.partition.view import blank_like, flat_in_order_of, is_whole
 
 
 class BoundParameter:
@@ -32,10 +34,14 @@ class BoundParameter:
         self.slot: Slot = home.slot
         self.home, self.hold, self._intake = home, hold, intake
         source = Source(self.slot.name, self.slot.span.numel, home)
+        if isinstance(parameter, ShardedTensor) and isinstance(parameter.zero3_source.home, Draft):
+            source = parameter.zero3_source if is_whole(parameter) else source  # Views made meanwhile come along.
+            source.name, source.home = self.slot.name, home
         become(parameter, wrap(source, blank_like(parameter), self.slot.chunk.store.device))
         assert isinstance(parameter, ShardedTensor)
         self.parameter = parameter
         parameter.zero3_binding = self
+        self._last_gradient: Callable[[], Tensor | None] = lambda: None  # So that `p.grad is p.grad`.
         self._hook = None
         if parameter.is_floating_point() or parameter.is_complex():
             trainable = parameter.requires_grad  # A frozen parameter takes no hook, but may be unfrozen later.
@@ -54,11 +60,20 @@ class BoundParameter:
                 self._hook.remove()
 
     def gradient(self) -> Tensor | None:
-        if plain_gradient(self.parameter) is not None and self._intake.has_sum(self.slot):
-            self._intake.merge(self)
-        if (plain := plain_gradient(self.parameter)) is not None or not self._intake.shows_sum(self.slot):
+        parameter, intake = self.parameter, self._intake
+        if not intake.make_readable(self):
+            why = (
+                f"The gradient of {self.slot.name} cannot be used now: part of it is averaged over the ranks and part "
+                "is not. Use it in `on_after_backward` or later, and get other gradients from `torch.autograd.grad`."
+            )
+            return parameter.zero3_like(parameter, Source(why, parameter.numel(), Unreadable(parameter.dtype, why)))
+        if (plain := plain_gradient(parameter)) is not None or not intake.shows_sum(self.slot):
             return plain
-        return self.parameter.zero3_like(self.parameter, self._intake.accumulators.source(self.slot))
+        source, gradient = intake.accumulators.source(self.slot), self._last_gradient()
+        if gradient is None or gradient.dtype != parameter.dtype or not shows_source(gradient, source, parameter):
+            gradient = parameter.zero3_like(parameter, source)
+            self._last_gradient = weakref.ref(gradient)
+        return gradient
 
     def set_gradient(self, value: Tensor | None) -> None:
         if isinstance(value, ShardedTensor):

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from lightning_zero3.ops.kernels import Kernels
 from lightning_zero3.ops.master import REST_DTYPE
-from lightning_zero3.partition.admission import check_parameters
+from lightning_zero3.partition.admission import check_parameters, check_untied
 from lightning_zero3.partition.cache import DeviceCache, Pass
 from lightning_zero3.partition.chunk import Chunk, InSlot, Slot, weight_dtype
-from lightning_zero3.partition.construction import Draft
+from lightning_zero3.partition.construction import Draft, make_drafts_whole
 from lightning_zero3.partition.gradients import Accumulators
 from lightning_zero3.partition.intake import Intake
 from lightning_zero3.partition.layout import Layout, pack
@@ -52,6 +52,7 @@ class Partitioner:
         """
         local = getattr(self.module, "_ddp_params_and_buffers_to_ignore", ())  # Each rank has its own, as under DDP.
         parameters = {name: parameter for name, parameter in self.module.named_parameters() if name not in local}
+        check_untied(parameters)
         self._release_all_but(parameters.values())
         new = {
             name: parameter
@@ -60,10 +61,12 @@ class Partitioner:
         }
         if not new and not everywhere:
             return
-        check_parameters(new, self.team, self.device)
+        check_parameters(self.module, new, self.team, self.device)
         plans = list(self._plan(new))
         self.store.ledger.require(self.options.weights, sum((self._cost(*plan) for plan in plans), Counter()))
         self.cache.expect([self._adopt_chunk(*plan).weight for plan in plans])
+        if everywhere:
+            make_drafts_whole(self.team)
         host.return_freed_memory()
         self._share_out_working_memory()
 

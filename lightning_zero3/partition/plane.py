@@ -49,11 +49,7 @@ class Plane:
         return self.layout.piece(span, self.store.team.rank)
 
     def wait(self) -> None:
-        if os.getpid() != self.store.pid:
-            raise RuntimeError(
-                f"A forked process, such as a DataLoader worker, cannot read the sharded tensor {self.name}. "
-                "Give it `tensor.detach().cpu().clone()`, made before the fork."
-            )
+        self.store.check_process(self.name)
         self.store.pipeline.wait(self.ticket, self.name)
 
     def fetch(self, span: Span, device: torch.device) -> Transfer:
@@ -106,13 +102,21 @@ class Store:
         self.team, self.device, self.ledger, self.shared = team, device, ledger, shared
         self.streams, self.pipeline = Streams(device), Pipeline(team, device)
         self.gather_group = team.group("gather")
-        self.pid = os.getpid()
+        self._pid = os.getpid()
         self.closed = False  # Once closed, no plane changes again, so any rank may read at any time.
         self.on_change: Callable[[Plane], None] = lambda plane: None
         self._arenas: dict[tuple[bool, Role, bool], Arena] = {}
         self._numbers = count()  # Planes are made in the same order on every rank.
         self._planes: weakref.WeakValueDictionary[int, Plane] = weakref.WeakValueDictionary()
         self._warned_of_differing_write = False
+
+    def check_process(self, name: str) -> None:
+        """A forked child has neither our memory nor the cache's."""
+        if os.getpid() != self._pid:
+            raise RuntimeError(
+                f"A forked process, such as a DataLoader worker, cannot read the sharded tensor {name}. "
+                "Give it `tensor.detach().cpu().clone()`, made before the fork."
+            )
 
     def sees_whole(self, tier: Tier, read_by_forward: bool) -> bool:
         """Whether a plane would be visible to every rank. Between nodes, only weights are worth a copy on each."""
@@ -191,7 +195,7 @@ class Store:
         self.pipeline.wait(self.submit(job, planes, span), name)  # So that `values` is the caller's again.
 
     def _agree_on(self, values: Tensor, name: str) -> Tensor:
-        what = f"a write to {name}"
+        what = f"a write to {name} ({len(values)} elements)"
         with self.team.attending:
             if len(set(self.begin_change(what, _fingerprint(values) if self.team.size > 1 else None))) == 1:
                 return values
@@ -200,8 +204,8 @@ class Store:
         if not self._warned_of_differing_write:
             self._warned_of_differing_write = True
             warnings.warn(
-                f"The ranks wrote different values to {name}. Under DDP their copies would now differ; a sharded "
-                "tensor has one value, so it takes rank 0's, here and at any later such write.",
+                f"The ranks wrote different values to {name}. A sharded tensor has one value, so it takes rank "
+                "0's, here and at any later such write. To combine the ranks' values, reduce them before the write.",
                 stacklevel=1,
             )
         return values

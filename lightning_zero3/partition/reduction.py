@@ -12,7 +12,6 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from itertools import chain
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 

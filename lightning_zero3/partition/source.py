@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lightning_zero3.partition.layout import Span
-from lightning_zero3.partition.plane import HOST, Plane
+from lightning_zero3.partition.plane import HOST, Plane, Store
 
 
 class Home(ABC):
@@ -27,11 +27,17 @@ class Home(ABC):
         """Store flat values, or return False if this home does not take writes."""
         return False
 
+    @property
+    def store(self) -> Store | None:
+        """Through which writes go, if every rank must make them."""
+        return None
+
 
 class Source:
     def __init__(self, name: str, numel: int, home: Home) -> None:
         self.name, self.numel, self.home = name, numel, home
         self.loan: weakref.ref[Tensor] | None = None  # A copy whose address foreign code was given.
+        self.twin: weakref.ref[Source] | None = None  # Whose memory this would share in plain torch.
         self._copies: list[weakref.ref[Source]] = []
 
     def write(self, values: Tensor) -> None:
@@ -95,6 +101,19 @@ class Reinterpreted(Home):
         return True
 
 
+class Unreadable(Home):
+    """For a tensor that may be tested for and dropped, but has no values to give."""
+
+    def __init__(self, dtype: torch.dtype, why: str) -> None:
+        self.dtype, self._why = dtype, why
+
+    def read(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        raise RuntimeError(self._why)
+
+    def write(self, values: Tensor) -> bool:
+        raise RuntimeError(self._why)
+
+
 class InPlane(Home):
     """A span of one plane: optimizer state."""
 
@@ -110,3 +129,7 @@ class InPlane(Home):
             return False
         plane.store.write(self.name, [plane], self.span, values, lambda part, tile: plane.shard[part].copy_(tile))
         return True
+
+    @property
+    def store(self) -> Store:
+        return self.plane.store

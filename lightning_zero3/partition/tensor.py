@@ -19,7 +19,7 @@ from lightning_zero3 import torch_private
 from lightning_zero3.partition.dispatch import dispatch
 from lightning_zero3.partition.gradients import InAccumulator
 from lightning_zero3.partition.plane import HOST
-from lightning_zero3.partition.source import Cast, InPlane, Private, Source
+from lightning_zero3.partition.source import Cast, Private, Source
 from lightning_zero3.partition.view import SourceView, blank_like, flat_in_order_of, is_whole, values_of
 
 # The descriptors that `ShardedTensor` overrides.
@@ -66,8 +66,9 @@ class ShardedTensor(SourceView):
             return
         if self.zero3_binding is not None:
             self.zero3_binding.assign(value)
-        elif isinstance(self.zero3_source.home, InAccumulator | InPlane) and has_same_type(self, value):
-            self.data.copy_(value)  # The optimizer must see `p.grad.data = x`.
+        elif isinstance(home := self.zero3_source.home, InAccumulator):  # The optimizer must see `p.grad.data = x`.
+            replace_values(self, value.to(self.device, self.dtype))
+            home.accumulators.sources[home.slot] = self.zero3_source
         else:
             become(self, value)
 
@@ -86,6 +87,8 @@ class ShardedTensor(SourceView):
     def grad(self) -> None:
         self.grad = None
 
+    _grad = grad
+
     def register_post_accumulate_grad_hook(self, hook: Any) -> Any:
         handle = super().register_post_accumulate_grad_hook(hook)
         if self.zero3_binding is not None:
@@ -95,6 +98,8 @@ class ShardedTensor(SourceView):
     def data_ptr(self) -> int:
         """The address of a copy, for code that reads through a pointer, such as a Triton kernel."""
         return self._lend().data_ptr() + int(self.storage_offset()) * self.element_size()
+
+    const_data_ptr = data_ptr
 
     def untyped_storage(self) -> torch.UntypedStorage:
         return self._lend().untyped_storage()
@@ -110,6 +115,8 @@ class ShardedTensor(SourceView):
         if loan is None or (loan.dtype, loan.device) != (self.dtype, self.device):
             loan = source.home.read(self.dtype, self.device).clone()
             source.loan = weakref.ref(loan)
+        elif not source.home.copies_lazily:  # Nothing tells us when these change.
+            loan.copy_(source.home.read(self.dtype, self.device))
         if self.zero3_binding is None:
             self.zero3_loan = loan
         else:
@@ -218,6 +225,8 @@ def replace_values(tensor: ShardedTensor, value: Tensor) -> None:
     if (kept := old()) is not None:
         kept.move_out()
     tensor.zero3_source.write(values.clone())
+    if isinstance(value, ShardedTensor) and value.zero3_source is not kept:
+        tensor.zero3_source.twin = weakref.ref(value.zero3_source)
 
 
 def plain_gradient(tensor: Tensor) -> Tensor | None:

@@ -184,3 +184,16 @@ def _step_on_nan():
 
 def test_a_nan_gradient_spreads_as_in_torch_with_a_warning(ranks):
     assert ranks(1).run(_step_on_nan) == [True]
+
+
+def _reloads_in_bf16():
+    class Reloads(Optimized):
+        def on_train_epoch_end(self):
+            self.trainer.optimizers[0].load_state_dict(self.trainer.optimizers[0].state_dict())
+
+    (trainer := make_trainer({}, precision="bf16-true", max_epochs=2)).fit(model := Reloads(optim.RAdam))
+    return int(trainer.optimizers[0].state[model.net[0].weight]["step"])
+
+
+def test_the_users_own_load_state_dict_may_cast_the_state(ranks):
+    assert ranks(1).run(_reloads_in_bf16) == [10]

@@ -63,6 +63,19 @@ class LoadedOnRankZero(Built):
             nn.init.ones_(self.net[0][0].weight)
 
 
+class KeptOutsideTheModule(Built):
+    def build(self):
+        super().build()
+        self.outside, self.view = [copy.deepcopy(self.net)], self.net[0][0].weight.detach()[1]
+
+    def on_train_end(self):
+        see("view", self.view)
+
+    def on_fit_end(self):
+        if self.trainer.is_global_zero:
+            see("copy", self.outside[0][0][0].weight)
+
+
 class InInitModule(Initialised):
     @classmethod
     def main(cls, trainer):
@@ -74,7 +87,9 @@ class InInitModule(Initialised):
 
 
 @pytest.mark.parametrize("size", [1, 3])
-@pytest.mark.parametrize("program", [Initialised, FilledThroughAnOldName, SeededByRank, LoadedOnRankZero, InInitModule])
+@pytest.mark.parametrize(
+    "program", [Initialised, FilledThroughAnOldName, SeededByRank, LoadedOnRankZero, KeptOutsideTheModule, InInitModule]
+)
 def test_the_weights_are_those_of_ddp(ranks, program, size):
     assert_matches_ddp(ranks(size), program.main, STARVED, max_epochs=1)
 

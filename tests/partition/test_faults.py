@@ -84,13 +84,24 @@ class WritesAloneWhileOthersSleep(WritesAlone):
 
 def test_a_lone_writer_gives_up_at_the_timeout(ranks):
     first, _ = failures(ranks(2), WritesAloneWhileOthersSleep, {"timeout": 3})
-    assert "waited 3 s (the `timeout`) for a write to net.0.bias, and ranks [1] never came" in first
+    assert "waited 3 s (the `timeout`) for a write to net.0.bias (13 elements), and ranks [1] never came" in first
 
 
 class ClearsAlone(Program):
     def on_after_backward(self):
         if self.global_rank == 1:
             self.net[0].bias.grad = None
+
+
+class StepsItsOwnShare(Program):
+    def configure_optimizers(self):
+        return torch.optim.RMSprop([self.net[2 * self.global_rank].weight])
+
+
+class BroadcastsALoneWrite(WritesAlone):
+    def on_before_backward(self, loss):
+        super().on_before_backward(loss)
+        torch.distributed.broadcast(self.net[0].bias.data, 0)
 
 
 class BuildsAnotherModel(Program):
@@ -100,7 +111,12 @@ class BuildsAnotherModel(Program):
 
 @pytest.mark.parametrize(
     ("program", "cause"),
-    [(ClearsAlone, "disagree about which parameters"), (BuildsAnotherModel, "rank 0 has extra.weight (torch.float32")],
+    [
+        (ClearsAlone, "disagree about which parameters"),
+        (StepsItsOwnShare, "state for net.2.weight"),
+        (BroadcastsALoneWrite, "a collective on net.0.bias"),
+        (BuildsAnotherModel, "rank 0 has extra.weight (torch.float32"),
+    ],
 )
 def test_ranks_that_disagree_are_stopped(ranks, program, cause):
     assert all(cause in failure for failure in failures(ranks(2), program))
@@ -139,6 +155,16 @@ class SharesMemory(Program):
         self.twin = nn.Parameter(self.net[0].weight.data[2:])
 
 
+class KeepsAView(Program):
+    def setup(self, stage):
+        self.transposed = self.to(DEVICE).net[0].weight.T
+
+
+class TiesLate(Program):
+    def on_train_start(self):
+        self.net[2].weight.data = self.net[0].weight.data.T
+
+
 class Lazy(Program):
     def extend(self):
         self.lazy = nn.LazyLinear(3)
@@ -160,11 +186,16 @@ def _refusal(program, options):
         (Large, {"host_memory": "3MB"}, "1.0 MB of gradients, 2.0 MB of optimizer state), but only 3.0 MB"),
         (Large, {"offload_optimizer": "none", "device_memory": 0}, "3.0 MB of device memory"),
         (SharesMemory, {}, "net.0.weight and twin share memory"),
+        (KeepsAView, {}, "transposed shares memory with the parameter net.0.weight"),
         (Lazy, {}, "lazy.weight cannot be sharded: it has no shape yet"),
     ],
 )
 def test_what_cannot_work_is_refused_before_training_with_nothing_lost(ranks, program, options, cause):
     assert cause in ranks(1).run(_refusal, program, options)[0]
+
+
+def test_a_tie_made_through_data_is_refused(ranks):
+    assert "net.2.weight and net.0.weight share memory" in failures(ranks(1), TiesLate)[0]
 
 
 class Interrupted(Program):

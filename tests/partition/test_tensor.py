@@ -124,13 +124,15 @@ def test_what_would_touch_the_missing_storage_raises(pair):
         weight.data.resize_(2)
 
 
-def test_a_forked_child_gets_an_error_instead_of_a_crash(pair):
-    if (child := os.fork()) == 0:
-        try:
-            pair[0].tolist()
-        except RuntimeError as error:
-            os._exit(7 if "forked process" in str(error) else 1)
-        os._exit(1)
+def test_a_forked_child_gets_an_error_instead_of_a_crash():
+    with sharded(layer := nn.Linear(1000, 1000), device_bytes=10**8):
+        layer.weight.sum()  # Now it is in the cache.
+        if (child := os.fork()) == 0:
+            try:
+                layer.weight.tolist()
+            except RuntimeError as error:
+                os._exit(7 if "forked process" in str(error) else 1)
+            os._exit(1)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
 
 

@@ -125,6 +125,41 @@ class HooksGradients(Program):
 
 
 @loop
+class SwapsData(Program):
+    """Whoever holds the old `.data` keeps the old values."""
+
+    def configure_optimizers(self):
+        self.averages = [parameter.detach().clone() for parameter in self.parameters()]
+        return super().configure_optimizers()
+
+    def on_before_optimizer_step(self, optimizer):
+        gradient, raw = self.net[0].weight.grad, self.net[0].weight.grad.data
+        self.net[0].weight.grad.data = raw.sign() * 0.01
+        see("residual", raw - gradient)
+        see("alias", self.net[0].weight._grad is gradient)
+
+    def on_validation_start(self):
+        for average, parameter in zip(self.averages, self.parameters(), strict=True):
+            average.data, parameter.data = parameter.data, average.data
+
+    on_validation_end = on_validation_start
+
+
+@loop
+class AttacksItsInput(Program):
+    def training_step(self, inputs, index):
+        self.error(inputs.requires_grad_()).backward()
+        return self.error(inputs.detach() + 0.1 * inputs.grad.sign())
+
+
+@loop
+class ExportsItsMoments(Program):
+    def on_train_epoch_end(self):
+        moment = self.trainer.optimizers[0].state[self.net[0].weight]["exp_avg"]
+        see("through the storage", torch.empty(0, device=self.device).set_(moment.untyped_storage()).clone())
+
+
+@loop
 class ValidatesInsideAWindow(Program):
     @classmethod
     def main(cls, trainer):
