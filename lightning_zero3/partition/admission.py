@@ -80,6 +80,8 @@ def _check_no_other_view(module: nn.Module, parameters: dict[str, nn.Parameter],
     owners = {storage(parameter): name for name, parameter in parameters.items() if parameter.numel()}
     for prefix, part in module.named_modules():
         for name, value in (*vars(part).items(), *part.named_buffers(recurse=False)):
+            if hasattr(part, f"{name}_orig"):
+                continue  # `nn.utils.spectral_norm` leaves such a view, and replaces it before each use.
             for item in value if type(value) in (list, tuple) and len(value) < _LONGEST_LIST else [value]:
                 if not isinstance(item, nn.Parameter) and (address := storage(item)) and address in owners:
                     raise ValueError(

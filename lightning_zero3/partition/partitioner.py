@@ -62,7 +62,7 @@ class Partitioner:
         if not new and not everywhere:
             return
         check_parameters(self.module, new, self.team, self.device)
-        plans = list(self._plan(new))
+        plans = self._plan(new)
         self.store.ledger.require(self.options.weights, sum((self._cost(*plan) for plan in plans), Counter()))
         self.cache.expect([self._adopt_chunk(*plan).weight for plan in plans])
         if everywhere:
@@ -139,9 +139,7 @@ class Partitioner:
             for chunk in emptied:
                 self.accumulators.planes.pop(chunk, None)
 
-    def _plan(
-        self, parameters: dict[str, nn.Parameter]
-    ) -> Iterator[tuple[dict[str, nn.Parameter], Layout, torch.dtype]]:
+    def _plan(self, parameters: dict[str, nn.Parameter]) -> list[tuple[dict[str, nn.Parameter], Layout, torch.dtype]]:
         """Chunks, in the module's order. Frozen parameters are packed apart, so that they cost their weight alone."""
         kinds: dict[tuple[torch.dtype, bool], list[str]] = {}
         for name, parameter in parameters.items():
@@ -154,7 +152,7 @@ class Partitioner:
                 chosen = {names[index]: parameters[names[index]] for index in members}
                 chunks.append((chosen, layout, weight_dtype(dtype, trainable, self._autocast)))
         position = {name: index for index, name in enumerate(parameters)}
-        yield from sorted(chunks, key=lambda chunk: position[next(iter(chunk[0]))])
+        return sorted(chunks, key=lambda chunk: position[next(iter(chunk[0]))])
 
     def _cost(self, members: dict[str, nn.Parameter], layout: Layout, read_as: torch.dtype) -> Counter[Role]:
         dtype = next(iter(members.values())).dtype

@@ -34,6 +34,8 @@ class Initialised(Built):
             layer[2].weight.data = layer[2].weight.data * 0.5
         nn.init.orthogonal_(self.net[0][2].weight)
         self.net[1][2].bias = self.net[0][2].bias
+        nn.utils.parametrizations.weight_norm(self.net[1][0])
+        nn.utils.spectral_norm(self.net[2][0])
         self.net.double().float()
 
 

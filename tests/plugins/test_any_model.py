@@ -115,9 +115,10 @@ class Reparametrized(Program):
     def extend(self):
         parametrizations.spectral_norm(self.net[0])
         self.last = parametrizations.orthogonal(nn.Linear(WIDTH, WIDTH))
+        self.hooked = nn.utils.spectral_norm(nn.Linear(WIDTH, WIDTH))
 
     def forward(self, inputs):
-        return self.last(self.net(inputs))
+        return self.hooked(self.last(self.net(inputs)))
 
     def on_train_epoch_end(self):
         if self.current_epoch == 0:
