@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from corpus import CorpusError, docstrings_by_module, python_reference, read_columns
 
 ROOT = Path(__file__).parents[1]
@@ -14,15 +15,14 @@ CONFIGS = sorted((ROOT / "configs").glob("*.yaml"))
 TABLE = 'text,label\n"Fine, thanks",good\nCafé closed,bad\n'
 
 
-@pytest.fixture(scope="module")
-def model_folder(tmp_path_factory):
+def save_tiny_bert(folder, causal):
     from transformers import BertConfig, BertLMHeadModel, BertTokenizer
 
-    folder = tmp_path_factory.mktemp("model")
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "a", "of", "is", "to", ".", ","]
     BertTokenizer({word: index for index, word in enumerate(words)}).save_pretrained(folder)
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = BertConfig(vocab_size=len(words), is_decoder=True, initializer_range=0.2, **sizes)
+    config = BertConfig(vocab_size=len(words), is_decoder=causal, initializer_range=0.2, **sizes)
+    torch.manual_seed(0)
     BertLMHeadModel(config).save_pretrained(folder)
     return folder
 
@@ -36,7 +36,8 @@ def _run(script, *arguments):
 
 
 @pytest.mark.parametrize("config", [None, *CONFIGS], ids=lambda path: path and path.name)
-def test_the_language_model_learns(ranks, model_folder, config):
+def test_the_language_model_learns(ranks, tmp_path, config):
+    model_folder = save_tiny_bert(tmp_path, causal=True)
     arguments = [
         f"--model.name={model_folder}",
         "--model.learning_rate=0.02",
@@ -47,7 +48,8 @@ def test_the_language_model_learns(ranks, model_folder, config):
     assert float(after) < 0.8 * float(before) and "Sample:" in output and "optimizer state" in output
 
 
-def test_the_classifier_trains_on_a_table(ranks, model_folder, tmp_path):
+def test_the_classifier_trains_on_a_table(ranks, tmp_path):
+    model_folder = save_tiny_bert(tmp_path / "model", causal=False)
     (path := tmp_path / "a.csv").write_text("Review;Stars\n" + "the the;1\na of;5\n" * 40)
     columns = ["--data.text_column=review", "--data.label_column=stars", "--model.learning_rate=0.005"]
     columns.append("--trainer.max_epochs=10")
