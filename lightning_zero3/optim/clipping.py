@@ -10,7 +10,7 @@ from lightning_zero3.partition.chunk import Slot
 from lightning_zero3.partition.partitioner import Partitioner, binding_of
 
 
-def clip_by_norm(partitioner: Partitioner, parameters: Iterable[Tensor], limit: float) -> float:
+def clip_by_norm(partitioner: Partitioner, parameters: Iterable[Tensor], limit: float) -> None:
     """As `torch.nn.utils.clip_grad_norm_`. Collective."""
     slots, plain = _gradients(partitioner, parameters)
     norm = partitioner.accumulators.norm(slots)
@@ -22,7 +22,6 @@ def clip_by_norm(partitioner: Partitioner, parameters: Iterable[Tensor], limit: 
             partitioner.accumulators.sums[slot].multiply(factor)
         for gradient in plain:
             gradient.detach().mul_(factor)
-    return norm
 
 
 def clip_by_value(partitioner: Partitioner, parameters: Iterable[Tensor], limit: float) -> None:
