@@ -4,13 +4,15 @@ import os
 import signal
 import time
 import warnings
+from unittest.mock import patch
 
 import pytest
 import torch
 from torch import nn
 
 from lightning_zero3.ops.native import NativeKernels
-from tests.oracle import STARVED, WIDTH, Program, make_trainer
+from lightning_zero3.partition.team import Team
+from tests.oracle import DDP, STARVED, WIDTH, Program, assert_same, make_trainer, observe
 from tests.ranks import DEVICE
 
 
@@ -140,6 +142,18 @@ def _warnings_and_bias():
 def test_ranks_that_would_drift_apart_follow_rank_0_with_one_warning(ranks):
     wanted = ["The ranks wrote different valu", "The ranks' learning rates or o"], list(range(13))
     assert ranks(2).run(_warnings_and_bias) == [wanted] * 2
+
+
+def _observe_without_shared_memory():
+    with (
+        patch.object(Team, "map_shared", side_effect=OSError("the ranks are in different containers")),
+        pytest.warns(UserWarning, match="cannot share memory.*all-gathered"),
+    ):
+        return observe(Program.main, {})
+
+
+def test_ranks_that_cannot_share_memory_all_gather_with_a_warning(ranks):
+    assert_same(ranks(2).run(observe, Program.main, DDP), ranks(2).run(_observe_without_shared_memory))
 
 
 class Large(Program):
