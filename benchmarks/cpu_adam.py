@@ -15,7 +15,7 @@ import torch
 
 from lightning_zero3.ops.master import Master, encode
 from lightning_zero3.ops.native import NativeKernels, instruction_sets
-from lightning_zero3.ops.reference import AdamOptions
+from lightning_zero3.ops.rules import Adam
 from lightning_zero3.storage import machine
 
 
@@ -26,7 +26,7 @@ def contenders(numel: int, threads: int) -> dict[str, Callable[[], object]]:
     optimizer = torch.optim.AdamW([parameter], fused=True)
     optimizer.step()
     moments = optimizer.state[parameter]["exp_avg"], optimizer.state[parameter]["exp_avg_sq"]
-    step = AdamOptions(1e-3, 0.9, 0.999, 1e-8, 0.01, decoupled=True).step(10)
+    step = Adam(1e-3, 0.9, 0.999, 1e-8, 0.01, decoupled=True).step(10)
     forms = {
         "fp32": (Master(parameter.detach()), parameter.grad),
         "split bf16": (Master(*encode(parameter.detach(), torch.bfloat16)), parameter.grad.bfloat16()),
@@ -35,7 +35,7 @@ def contenders(numel: int, threads: int) -> dict[str, Callable[[], object]]:
     for name in instruction_sets():
         kernels = NativeKernels(threads, name)
         for form, (master, grad) in forms.items():
-            runs[f"ours {name}, {form}"] = partial(kernels.adam, master, grad, *moments, step)
+            runs[f"ours {name}, {form}"] = partial(kernels.update, master, grad, moments, step)
     return runs
 
 

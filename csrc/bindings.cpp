@@ -60,14 +60,14 @@ class Runner {
     if (getpid() != owner_) (void)pool_.release();  // A forked child has none of the threads to join.
   }
 
-  void adam(uintptr_t weight, uintptr_t rest, Dtype weight_dtype, uintptr_t grad, Dtype grad_dtype, uintptr_t exp_avg,
-            uintptr_t exp_avg_sq, int64_t numel, const std::array<float, 10>& c) {
-    const AdamArgs args{{at<void>(weight), at<void>(rest), weight_dtype},
-                        {at<void>(grad), grad_dtype},
-                        at<float>(exp_avg),
-                        at<float>(exp_avg_sq),
-                        {c[0], c[1], c[2], c[3], c[4], c[5], c[6], c[7], c[8], c[9]}};
-    for_blocks(numel, [&](int64_t begin, int64_t end) { kernels_.adam(args, begin, end); });
+  void update(uintptr_t weight, uintptr_t rest, Dtype weight_dtype, uintptr_t grad, Dtype grad_dtype,
+              const std::array<uintptr_t, kMostStates>& state, int64_t numel, Rule rule,
+              const std::array<float, 4 + kMostConstants>& n) {
+    const UpdateArgs args{{at<void>(weight), at<void>(rest), weight_dtype},
+                          {at<void>(grad), grad_dtype},
+                          {at<float>(state[0]), at<float>(state[1]), at<float>(state[2])},
+                          {rule, n[0], n[1], n[2], n[3], {n[4], n[5], n[6], n[7], n[8], n[9]}}};
+    for_blocks(numel, [&](int64_t begin, int64_t end) { kernels_.update(args, begin, end); });
   }
 
   double accumulate(uintptr_t total, uintptr_t value, Dtype dtype, int64_t numel, float scale, bool overwrite) {
@@ -102,9 +102,15 @@ PYBIND11_MODULE(_native, module) {
       .value("float32", Dtype::kFloat32)
       .value("bfloat16", Dtype::kBFloat16)
       .value("float16", Dtype::kFloat16);
+  py::enum_<Rule>(module, "Rule")
+      .value("adam", Rule::kAdam)
+      .value("sgd", Rule::kSgd)
+      .value("adagrad", Rule::kAdagrad)
+      .value("rmsprop", Rule::kRmsProp)
+      .value("lion", Rule::kLion);
   module.def("instruction_sets", &instruction_sets);
   py::class_<Runner>(module, "Runner")
       .def(py::init<const std::string&, int>())
-      .def("adam", &Runner::adam, WithoutGil())
+      .def("update", &Runner::update, WithoutGil())
       .def("accumulate", &Runner::accumulate, WithoutGil());
 }

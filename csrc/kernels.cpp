@@ -1,9 +1,10 @@
-// The arithmetic, written once over a lane type. ops/reference.py is its torch reference, with the same names.
+// The loops, written once over a lane type. ops/reference.py is their torch reference, with the same names.
 #include "kernels.h"
 
 #include <type_traits>
 
 #include "lanes.h"
+#include "rules.h"
 
 #if defined(__SSE__)
 #include <xmmintrin.h>
@@ -29,6 +30,15 @@ auto with_dtype(Dtype dtype, Body body) {
   if (dtype == Dtype::kBFloat16) return body(std::integral_constant<Dtype, Dtype::kBFloat16>{});
   if (dtype == Dtype::kFloat16) return body(std::integral_constant<Dtype, Dtype::kFloat16>{});
   return body(std::integral_constant<Dtype, Dtype::kFloat32>{});
+}
+
+template <class Body>
+void with_rule(Rule rule, Body body) {
+  if (rule == Rule::kAdam) body(std::integral_constant<Rule, Rule::kAdam>{});
+  if (rule == Rule::kSgd) body(std::integral_constant<Rule, Rule::kSgd>{});
+  if (rule == Rule::kAdagrad) body(std::integral_constant<Rule, Rule::kAdagrad>{});
+  if (rule == Rule::kRmsProp) body(std::integral_constant<Rule, Rule::kRmsProp>{});
+  if (rule == Rule::kLion) body(std::integral_constant<Rule, Rule::kLion>{});
 }
 
 template <class Lanes, Dtype kDtype>
@@ -67,29 +77,32 @@ void prefetch(const void* data, int64_t i) {
 }
 
 // The loops take their arguments by value: stores cannot alias a local, so the constants stay in registers.
-template <class Lanes, Dtype kWeight, Dtype kGrad>
-void adam_loop(const AdamArgs args, int64_t begin, int64_t end) {
-  const AdamStep step = args.step;
+template <class Lanes, Rule kRule, Dtype kWeight, Dtype kGrad>
+void update_loop(const UpdateArgs args, int64_t begin, int64_t end) {
+  const Step step = args.step;
   for (int64_t i = begin; i < end; i += Lanes::kWidth) {
     if constexpr (Lanes::kWidth > 1) {
       prefetch<kWeight>(args.master.weight, i);
       if (kWeight == Dtype::kBFloat16) prefetch<kWeight>(args.master.rest, i);
       if (kWeight == Dtype::kFloat16) prefetch<Dtype::kFloat32>(args.master.rest, i);
       prefetch<kGrad>(args.grad.data, i);
-      prefetch<Dtype::kFloat32>(args.exp_avg, i);
-      prefetch<Dtype::kFloat32>(args.exp_avg_sq, i);
     }
-    auto weight = load_master<Lanes, kWeight>(args.master, i);
+    const auto weight = load_master<Lanes, kWeight>(args.master, i);
     auto grad = Lanes::clamp(load_input<Lanes, kGrad>(args.grad, i) * step.grad_scale, step.grad_bound);
     if (step.l2 != 0) grad += weight * step.l2;
-    auto exp_avg = Lanes::load(args.exp_avg + i);
-    exp_avg += (grad - exp_avg) * step.one_minus_beta1;
-    const auto exp_avg_sq = Lanes::load(args.exp_avg_sq + i) * step.beta2 + grad * step.one_minus_beta2 * grad;
-    const auto denominator = Lanes::sqrt(exp_avg_sq) * step.root_correction + step.eps;
-    weight = weight * step.shrink - exp_avg * step.step_size / denominator;
-    Lanes::store(args.exp_avg + i, exp_avg);
-    Lanes::store(args.exp_avg_sq + i, exp_avg_sq);
-    store_master<Lanes, kWeight>(args.master, i, weight);
+    typename Lanes::Floats state[kMostStates]{};
+#pragma GCC unroll 3
+    for (int k = 0; k < kMostStates; ++k) {
+      if (args.state[k] == nullptr) continue;
+      if constexpr (Lanes::kWidth > 1) prefetch<Dtype::kFloat32>(args.state[k], i);
+      state[k] = Lanes::load(args.state[k] + i);
+    }
+    const auto change = Rules<Lanes>::template apply<kRule>(grad, state, step.constants);
+#pragma GCC unroll 3
+    for (int k = 0; k < kMostStates; ++k) {
+      if (args.state[k] != nullptr) Lanes::store(args.state[k] + i, state[k]);
+    }
+    store_master<Lanes, kWeight>(args.master, i, weight * step.shrink - change);
   }
 }
 
@@ -112,13 +125,16 @@ double accumulate_loop(const AccumulateArgs args, int64_t begin, int64_t end) {
 
 int64_t tail_of(int64_t begin, int64_t end) { return end - (end - begin) % Wide::kWidth; }
 
-void adam(const AdamArgs& args, int64_t begin, int64_t end) {
+void update(const UpdateArgs& args, int64_t begin, int64_t end) {
   [[maybe_unused]] const FlushSubnormals flush;
-  with_dtype(args.master.dtype, [&](auto weight) {
-    with_dtype(args.grad.dtype, [&](auto grad) {
-      constexpr Dtype kWeight = decltype(weight)::value, kGrad = decltype(grad)::value;
-      adam_loop<Wide, kWeight, kGrad>(args, begin, tail_of(begin, end));
-      adam_loop<Scalar, kWeight, kGrad>(args, tail_of(begin, end), end);
+  with_rule(args.step.rule, [&](auto rule) {
+    with_dtype(args.master.dtype, [&](auto weight) {
+      with_dtype(args.grad.dtype, [&](auto grad) {
+        constexpr Rule kRule = decltype(rule)::value;
+        constexpr Dtype kWeight = decltype(weight)::value, kGrad = decltype(grad)::value;
+        update_loop<Wide, kRule, kWeight, kGrad>(args, begin, tail_of(begin, end));
+        update_loop<Scalar, kRule, kWeight, kGrad>(args, tail_of(begin, end), end);
+      });
     });
   });
 }
@@ -133,6 +149,6 @@ double accumulate(const AccumulateArgs& args, int64_t begin, int64_t end) {
 
 }  // namespace
 
-const Kernels ZERO3_KERNELS{adam, accumulate};
+const Kernels ZERO3_KERNELS{update, accumulate};
 
 }  // namespace zero3

@@ -1,6 +1,7 @@
 // The CPU kernels: plain functions on pointers, over the elements [begin, end). They keep no state.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 namespace zero3 {
@@ -20,17 +21,22 @@ struct Master {
   Dtype dtype;
 };
 
-// The constants of one step, as in `AdamStep` of ops/reference.py.
-struct AdamStep {
-  float grad_scale, grad_bound, l2, shrink, one_minus_beta1, beta2, one_minus_beta2, root_correction, eps, step_size;
+constexpr int kMostStates = 3, kMostConstants = 6;
+
+enum class Rule { kAdam, kSgd, kAdagrad, kRmsProp, kLion };
+
+// As `Step` in ops/rules.py.
+struct Step {
+  Rule rule;
+  float grad_scale, grad_bound, l2, shrink;
+  std::array<float, kMostConstants> constants;
 };
 
-struct AdamArgs {
+struct UpdateArgs {
   Master master;
   Input grad;
-  float* exp_avg;
-  float* exp_avg_sq;
-  AdamStep step;
+  std::array<float*, kMostStates> state;  // Null for what the optimizer does not keep.
+  Step step;
 };
 
 struct AccumulateArgs {
@@ -41,7 +47,7 @@ struct AccumulateArgs {
 };
 
 struct Kernels {
-  void (*adam)(const AdamArgs&, int64_t begin, int64_t end);
+  void (*update)(const UpdateArgs&, int64_t begin, int64_t end);
   double (*accumulate)(const AccumulateArgs&, int64_t begin, int64_t end);  // Returns the total's sum of squares.
 };
 

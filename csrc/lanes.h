@@ -32,6 +32,7 @@ struct Scalar {
   static void store(float* at, float value) { *at = value; }
   static float sqrt(float value) { return __builtin_sqrtf(value); }
   static float clamp(float value, float bound) { return value > bound ? bound : value < -bound ? -bound : value; }
+  static float sign(float value) { return (value > 0) - (value < 0); }
   static float sum(float value) { return value; }
 
   static float load_bf16(const uint16_t* at) { return bit_cast<float>(uint32_t{*at} << 16); }
@@ -83,6 +84,12 @@ struct Wide {
   static Floats sqrt(Floats value) { return _mm512_sqrt_ps(value); }
   static float sum(Floats value) { return _mm512_reduce_add_ps(value); }
 
+  static Floats sign(Floats value) {
+    const __mmask16 above = _mm512_cmp_ps_mask(value, Floats{}, _CMP_GT_OQ);
+    const __mmask16 below = _mm512_cmp_ps_mask(value, Floats{}, _CMP_LT_OQ);
+    return _mm512_maskz_mov_ps(above, _mm512_set1_ps(1)) - _mm512_maskz_mov_ps(below, _mm512_set1_ps(1));
+  }
+
   static Floats clamp(Floats value, float bound) {  // min and max return their second operand when it is NaN.
     return _mm512_min_ps(_mm512_set1_ps(bound), _mm512_max_ps(_mm512_set1_ps(-bound), value));
   }
@@ -122,6 +129,11 @@ struct Wide {
   static void store(float* at, Floats value) { _mm256_storeu_ps(at, value); }
   static Floats sqrt(Floats value) { return _mm256_sqrt_ps(value); }
   static float sum(Floats v) { return ((v[0] + v[1]) + (v[2] + v[3])) + ((v[4] + v[5]) + (v[6] + v[7])); }
+
+  static Floats sign(Floats value) {
+    const Floats above = _mm256_cmp_ps(value, Floats{}, _CMP_GT_OQ), below = _mm256_cmp_ps(value, Floats{}, _CMP_LT_OQ);
+    return _mm256_and_ps(above, _mm256_set1_ps(1)) - _mm256_and_ps(below, _mm256_set1_ps(1));
+  }
 
   static Floats clamp(Floats value, float bound) {  // min and max return their second operand when it is NaN.
     return _mm256_min_ps(_mm256_set1_ps(bound), _mm256_max_ps(_mm256_set1_ps(-bound), value));

@@ -3,15 +3,17 @@
 tests/test_torch_private.py checks each one, so a new torch that changes it fails there first.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch._C import DispatchKey
+from torch.utils import _python_dispatch
 
 Operator = torch._ops.OpOverload
+DispatchMode = _python_dispatch.TorchDispatchMode
 T = TypeVar("T", bound=Tensor)
 
 no_torch_function: Any = torch._C._disabled_torch_function_impl
@@ -103,6 +105,37 @@ def guard_data_assignment(check: Callable[[Tensor, Tensor], None]) -> None:
         return operator._op_dk(DispatchKey.CompositeImplicitAutograd, tensor, value)
 
     _library.impl(operator, guarded, "PythonTLSSnapshot")
+
+
+def add_dispatch_mode(mode: DispatchMode) -> None:
+    """Make `mode` this thread's outermost, whatever others have been entered."""
+    others = [_python_dispatch._pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
+    for each in (mode, *reversed(others)):
+        _python_dispatch._push_mode(each)
+
+
+def remove_dispatch_mode(mode: DispatchMode) -> bool:
+    """Take `mode` from anywhere in this thread's stack. Say whether it was there."""
+    modes = [_python_dispatch._pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
+    for each in reversed(modes):
+        if each is not mode:
+            _python_dispatch._push_mode(each)
+    return mode in modes
+
+
+@contextmanager
+def without_dispatch_mode(mode: DispatchMode) -> Iterator[None]:
+    was_there = remove_dispatch_mode(mode)
+    try:
+        yield
+    finally:
+        if was_there:
+            add_dispatch_mode(mode)
+
+
+def profiler_range(name: str) -> AbstractContextManager[None]:
+    """As `record_function`, which takes 10 µs even when nothing is recorded."""
+    return torch._C._profiler._RecordFunctionFast(name)
 
 
 def wait_for_collective(work: Any) -> None:

@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_zero3 import Zero3Strategy
+from lightning_zero3.storage.conveyor import Conveyor
 from lightning_zero3.storage.streams import Streams
 from lightning_zero3.storage.worker import Worker
 from tests.ranks import DEVICE, ON_GPU
@@ -23,6 +24,7 @@ WIDTH = 6
 STARVED = {"chunk_size": 256, "device_memory": 0}  # A chunk for each parameter, and no cache.
 CROWDED = {"chunk_size": 512, "device_memory": 4096}  # A cache that prefetches, and evicts all the time.
 ON_DEVICE = {"offload_parameters": "none", "offload_optimizer": "none", "chunk_size": 1024}
+OFFLOADED = {"offload_parameters": "cpu", "offload_optimizer": "cpu"}
 DDP = None
 NO_WRAPPER = "no wrapper"  # The reference on one rank, for what DDP itself cannot do.
 
@@ -126,7 +128,7 @@ class Program(L.LightningModule):
 @contextmanager
 def random_delays():
     """Hold up each job, each copy and the compute behind each copy, so that a missing wait changes the numbers."""
-    rng, run, copy = random.Random(os.getpid()), Worker._run, Streams._copy
+    rng, run, copy, dispatch = random.Random(os.getpid()), Worker._run, Streams._copy, Conveyor._dispatch
 
     def late_run(*args):
         time.sleep(rng.choice([0, 0, 0.001, 0.005]))
@@ -141,7 +143,17 @@ def random_delays():
             torch.cuda._sleep(rng.choice([0, 0, 2_000_000]))
         return transfer
 
-    with patch.object(Worker, "_run", late_run), patch.object(Streams, "_copy", late_copy):
+    def late_load(self, load, stream, buffer):
+        if stream is not None:
+            with stream:
+                torch.cuda._sleep(rng.choice([0, 0, 500_000]))
+        return dispatch(self, load, stream, buffer)
+
+    with (
+        patch.object(Worker, "_run", late_run),
+        patch.object(Streams, "_copy", late_copy),
+        patch.object(Conveyor, "_dispatch", late_load),
+    ):
         yield
 
 

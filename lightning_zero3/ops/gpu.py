@@ -1,4 +1,10 @@
-"""The Triton kernels, for state on the GPU. They run on the current stream."""
+# mypy: disable-error-code="no-untyped-def"
+"""The Triton kernels. They run on the current stream, and make the host wait for nothing.
+
+Like the C++ kernels they avoid fused multiply-adds, so a weight gets the same bits wherever it is updated.
+"""
+
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -6,74 +12,91 @@ import triton.language as tl
 from torch import Tensor
 
 from lightning_zero3.ops.master import Master
-from lightning_zero3.ops.reference import AdamStep
+from lightning_zero3.ops.rules import MOST_STATES, Step
 
 _BLOCK_NUMEL = 1024
 
 
-def adam(master: Master, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, step: AdamStep) -> None:
+def update(master: Master, grad: Tensor, state: Sequence[Tensor | None], step: Step) -> None:
     weight, rest = master
     split, copy = weight.dtype == torch.bfloat16, weight.dtype == torch.float16
-    if split:
-        weight = weight.view(torch.int16)
     if numel := grad.numel():
-        tensors = weight, weight if rest is None else rest, grad, exp_avg, exp_avg_sq
-        _adam[(triton.cdiv(numel, _BLOCK_NUMEL),)](*tensors, numel, *map(float, step), split, copy, _BLOCK_NUMEL)
+        tensors = weight, weight if rest is None else rest, grad, *state, *[None] * (MOST_STATES - len(state))
+        launch = _update[(triton.cdiv(numel, _BLOCK_NUMEL),)]
+        launch(*tensors, numel, *step.numbers, step.rule, split, copy, _BLOCK_NUMEL, enable_fp_fusion=False)
 
 
-def accumulate(total: Tensor, value: Tensor, scale: float, overwrite: bool) -> float:
+def accumulate(total: Tensor, value: Tensor, scale: float, overwrite: bool) -> Tensor:
     blocks = triton.cdiv(total.numel(), _BLOCK_NUMEL)
-    squares = torch.empty(blocks, dtype=torch.float32, device=total.device)
+    norms = torch.empty(blocks, dtype=torch.float32, device=total.device)
     if blocks:
-        _accumulate[(blocks,)](total, value, squares, total.numel(), float(scale), overwrite, _BLOCK_NUMEL)
-    return float(squares.sum(dtype=torch.float64))  # Blocks the calling thread, which is a worker.
+        launch = _accumulate[(blocks,)]
+        launch(total, value, norms, total.numel(), float(scale), overwrite, _BLOCK_NUMEL, enable_fp_fusion=False)
+    return torch.linalg.vector_norm(norms)
 
 
 @triton.jit
-def _adam(  # type: ignore[no-untyped-def]
+def _update(
     weight_ptr,
     rest_ptr,
     grad_ptr,
-    exp_avg_ptr,
-    exp_avg_sq_ptr,
+    first_ptr,
+    second_ptr,
+    third_ptr,
     numel,
     grad_scale,
     grad_bound,
     l2,
     shrink,
-    one_minus_beta1,
-    beta2,
-    one_minus_beta2,
-    root_correction,
-    eps,
-    step_size,
+    c0,
+    c1,
+    c2,
+    c3,
+    c4,
+    c5,
+    RULE: tl.constexpr,
     SPLIT: tl.constexpr,
     COPY: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
+    """See Note [The kernel frame]."""
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = at < numel
     if SPLIT:
-        high = tl.load(weight_ptr + at, inside).to(tl.int32)
+        high = tl.load(weight_ptr + at, inside).to(tl.int16, bitcast=True).to(tl.int32)
         weight = ((high << 16) + tl.load(rest_ptr + at, inside).to(tl.int32)).to(tl.float32, bitcast=True)
     else:
         weight = tl.load(rest_ptr + at, inside)
-
     grad = tl.load(grad_ptr + at, inside).to(tl.float32) * grad_scale
     grad = tl.where(grad > grad_bound, grad_bound, tl.where(grad < -grad_bound, -grad_bound, grad))
     if l2 != 0:
         grad += weight * l2
-    exp_avg = tl.load(exp_avg_ptr + at, inside)
-    exp_avg += (grad - exp_avg) * one_minus_beta1
-    exp_avg_sq = tl.load(exp_avg_sq_ptr + at, inside) * beta2 + grad * one_minus_beta2 * grad
-    denominator = tl.sqrt_rn(exp_avg_sq) * root_correction + eps
-    weight = weight * shrink - tl.div_rn(exp_avg * step_size, denominator)
-    tl.store(exp_avg_ptr + at, exp_avg, inside)
-    tl.store(exp_avg_sq_ptr + at, exp_avg_sq, inside)
 
+    absent = tl.zeros_like(grad)
+    first = absent if first_ptr is None else tl.load(first_ptr + at, inside)
+    second = absent if second_ptr is None else tl.load(second_ptr + at, inside)
+    third = absent if third_ptr is None else tl.load(third_ptr + at, inside)
+    if RULE == "adam":
+        change, first, second = _adam(grad, first, second, c0, c1, c2, c3, c4, c5)
+    elif RULE == "sgd":
+        change, first = _sgd(grad, first, c0, c1, c2, c3)
+    elif RULE == "adagrad":
+        change, first = _adagrad(grad, first, c0, c1)
+    elif RULE == "rmsprop":
+        change, first, second, third = _rmsprop(grad, first, second, third, c0, c1, c2, c3, c4, c5)
+    elif RULE == "lion":
+        change, first = _lion(grad, first, c0, c1, c2, c3, c4)
+    if first_ptr is not None:
+        tl.store(first_ptr + at, first, inside)
+    if second_ptr is not None:
+        tl.store(second_ptr + at, second, inside)
+    if third_ptr is not None:
+        tl.store(third_ptr + at, third, inside)
+
+    weight = weight * shrink - change
     if SPLIT:
         bits = tl.where(weight != weight, 0x7FC00000, weight.to(tl.int32, bitcast=True))  # See `master.encode`.
-        tl.store(weight_ptr + at, ((bits + 0x8000) >> 16).to(tl.int16), inside)
+        tl.store(weight_ptr + at, ((bits + 0x8000) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True), inside)
         tl.store(rest_ptr + at, bits.to(tl.int16), inside)
     else:
         tl.store(rest_ptr + at, weight, inside)
@@ -82,13 +105,45 @@ def _adam(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _accumulate(  # type: ignore[no-untyped-def]
-    total_ptr, value_ptr, squares_ptr, numel, scale, OVERWRITE: tl.constexpr, BLOCK: tl.constexpr
-):
+def _adam(grad, exp_avg, exp_avg_sq, one_minus_beta1, beta2, one_minus_beta2, root_correction, eps, step_size):
+    exp_avg += (grad - exp_avg) * one_minus_beta1
+    exp_avg_sq = exp_avg_sq * beta2 + grad * one_minus_beta2 * grad
+    return tl.div_rn(exp_avg * step_size, tl.sqrt_rn(exp_avg_sq) * root_correction + eps), exp_avg, exp_avg_sq
+
+
+@triton.jit
+def _sgd(grad, buffer, momentum, grad_share, nesterov, lr):
+    buffer = buffer * momentum + grad * grad_share
+    return tl.where(nesterov != 0, grad + buffer * momentum, buffer) * lr, buffer
+
+
+@triton.jit
+def _adagrad(grad, squares, eps, step_size):
+    squares += grad * grad
+    return tl.div_rn(grad * step_size, tl.sqrt_rn(squares) + eps), squares
+
+
+@triton.jit
+def _rmsprop(grad, square_avg, buffer, grad_avg, alpha, one_minus_alpha, centering, eps, momentum, lr):
+    square_avg = square_avg * alpha + grad * one_minus_alpha * grad
+    grad_avg += (grad - grad_avg) * centering
+    buffer = buffer * momentum + tl.div_rn(grad, tl.sqrt_rn(square_avg - grad_avg * grad_avg) + eps)
+    return buffer * lr, square_avg, buffer, grad_avg
+
+
+@triton.jit
+def _lion(grad, exp_avg, beta1, one_minus_beta1, beta2, one_minus_beta2, lr):
+    blend = exp_avg * beta1 + grad * one_minus_beta1
+    direction = (blend > 0).to(tl.float32) - (blend < 0).to(tl.float32)
+    return direction * lr, exp_avg * beta2 + grad * one_minus_beta2
+
+
+@triton.jit
+def _accumulate(total_ptr, value_ptr, norms_ptr, numel, scale, OVERWRITE: tl.constexpr, BLOCK: tl.constexpr):
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = at < numel
     total = tl.load(value_ptr + at, inside, other=0.0).to(tl.float32) * scale
     if not OVERWRITE:
         total += tl.load(total_ptr + at, inside, other=0.0)
     tl.store(total_ptr + at, total, inside)
-    tl.store(squares_ptr + tl.program_id(0), tl.sum(total * total))
+    tl.store(norms_ptr + tl.program_id(0), tl.sqrt_rn(tl.sum(total * total)))

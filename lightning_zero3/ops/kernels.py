@@ -1,6 +1,7 @@
 """Chooses each kernel by where its data is, never by the optimizer class that the user named."""
 
 import warnings
+from collections.abc import Iterable, Sequence
 from importlib import import_module
 from typing import Protocol, cast
 
@@ -10,38 +11,41 @@ from torch import Tensor
 from lightning_zero3.ops import reference
 from lightning_zero3.ops.master import Master
 from lightning_zero3.ops.native import NativeKernels
-from lightning_zero3.ops.reference import AdamStep
+from lightning_zero3.ops.rules import Step
+
+_REMEDIES = {"cpu": "Reinstall lightning-zero3 with a C++ compiler", "cuda": "Install Triton, gcc"}
 
 
 class KernelSet(Protocol):
     """What `reference` defines."""
 
-    def adam(self, master: Master, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, step: AdamStep) -> None: ...
+    def update(self, master: Master, grad: Tensor, state: Sequence[Tensor | None], step: Step) -> None: ...
 
-    def accumulate(self, total: Tensor, value: Tensor, scale: float, overwrite: bool) -> float: ...
+    def accumulate(self, total: Tensor, value: Tensor, scale: float, overwrite: bool) -> Tensor | float: ...
 
 
 class Kernels:
-    """The kernels for optimizer state on `device`."""
+    """The kernels for data on some `devices`. The CPU's threads run where the calling thread may."""
 
-    def __init__(self, device: torch.device, threads: int) -> None:
-        self._fast: KernelSet = reference
-        try:
-            self._fast = NativeKernels(threads) if device.type == "cpu" else _load_triton(device)
-        except Exception as error:  # Triton reports a missing compiler or an old GPU by many types of exception.
-            needs = "Reinstall lightning-zero3 with a C++ compiler" if device.type == "cpu" else "Install Triton, gcc"
-            warnings.warn(
-                f"The fused {device.type} kernels are not available ({error}), so the optimizer uses slower torch "
-                f"operators. {needs} and Python's headers to get them.",
-                stacklevel=1,
-            )
+    def __init__(self, devices: Iterable[torch.device], threads: int) -> None:
+        self._fast: dict[str, KernelSet] = {}
+        for device in devices:
+            try:
+                self._fast[device.type] = NativeKernels(threads) if device.type == "cpu" else _load_triton(device)
+            except Exception as error:  # Triton reports a missing compiler or an old GPU by many types of exception.
+                warnings.warn(
+                    f"The fused {device.type} kernels are not available ({error}), so the optimizer uses slower "
+                    f"torch operators. {_REMEDIES[device.type]} and Python's headers to get them.",
+                    stacklevel=1,
+                )
 
-    def for_state(self, dtype: torch.dtype) -> KernelSet:
-        return self._fast if dtype == torch.float32 else reference
+    def on(self, device: torch.device, dtype: torch.dtype) -> KernelSet:
+        """Those for sums and state of `dtype`."""
+        return self._fast.get(device.type, reference) if dtype == torch.float32 else reference
 
     def close(self) -> None:
         """End the threads."""
-        self._fast = reference
+        self._fast = {}
 
 
 def _load_triton(device: torch.device) -> KernelSet:

@@ -1,12 +1,14 @@
 """The C++ kernels of `csrc`. They take addresses, so every tensor is checked here first."""
 
+import math
+from collections.abc import Sequence
 from importlib import import_module
 
 import torch
 from torch import Tensor
 
 from lightning_zero3.ops.master import REST_DTYPE, Master
-from lightning_zero3.ops.reference import AdamStep
+from lightning_zero3.ops.rules import MOST_STATES, Step
 
 
 def instruction_sets() -> list[str]:
@@ -22,31 +24,35 @@ class NativeKernels:
         self.instruction_set = instruction_set or instruction_sets()[0]
         self._runner = native.Runner(self.instruction_set, threads)
         self._dtypes = {getattr(torch, name): dtype for name, dtype in native.Dtype.__members__.items()}
+        self._rules = dict(native.Rule.__members__)
 
-    def adam(self, master: Master, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, step: AdamStep) -> None:
+    def update(self, master: Master, grad: Tensor, state: Sequence[Tensor | None], step: Step) -> None:
         (weight, rest), numel = master, grad.numel()
         assert (None if rest is None else rest.dtype) == REST_DTYPE.get(weight.dtype)
-        assert exp_avg.dtype == exp_avg_sq.dtype == torch.float32
-        self._runner.adam(
+        assert all(tensor is None or tensor.dtype == torch.float32 for tensor in state)
+        self._runner.update(
             _address(weight, numel),
-            0 if rest is None else _address(rest, numel),
+            _address(rest, numel),
             self._dtypes[weight.dtype],
             _address(grad, numel),
             self._dtypes[grad.dtype],
-            _address(exp_avg, numel),
-            _address(exp_avg_sq, numel),
+            [_address(tensor, numel) for tensor in state] + [0] * (MOST_STATES - len(state)),
             numel,
-            step,
+            self._rules[step.rule],
+            step.numbers,
         )
 
     def accumulate(self, total: Tensor, value: Tensor, scale: float, overwrite: bool) -> float:
         assert total.dtype == torch.float32
         numel = total.numel()
-        return self._runner.accumulate(
+        squares = self._runner.accumulate(
             _address(total, numel), _address(value, numel), self._dtypes[value.dtype], numel, scale, overwrite
         )
+        return math.sqrt(squares)
 
 
-def _address(tensor: Tensor, numel: int) -> int:
+def _address(tensor: Tensor | None, numel: int) -> int:
+    if tensor is None:
+        return 0
     assert tensor.is_cpu and tensor.is_contiguous() and tensor.numel() == numel
     return tensor.data_ptr()

@@ -3,77 +3,75 @@
 All kernels take flat, contiguous tensors of one length on one device, and work in place.
 """
 
-import math
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from lightning_zero3.ops.master import Master
+from lightning_zero3.ops.rules import Step
 
 
-class AdamStep(NamedTuple):
-    """The constants of one Adam or AdamW step, in the order of `AdamStep` in csrc/kernels.h."""
-
-    grad_scale: float
-    grad_bound: float  # The scaled gradient is clamped to plus or minus this.
-    l2: float
-    shrink: float
-    one_minus_beta1: float
-    beta2: float
-    one_minus_beta2: float
-    root_correction: float
-    eps: float
-    step_size: float
-
-
-class AdamOptions(NamedTuple):
-    """One parameter group's hyperparameters."""
-
-    lr: float
-    beta1: float
-    beta2: float
-    eps: float
-    weight_decay: float
-    decoupled: bool
-    maximize: bool = False
-
-    def step(self, count: float, grad_scale: float = 1.0, grad_bound: float = math.inf) -> AdamStep:
-        """The constants of step number `count`, which starts at 1."""
-        return AdamStep(
-            grad_scale=-grad_scale if self.maximize else grad_scale,
-            grad_bound=grad_bound,
-            l2=0.0 if self.decoupled else self.weight_decay,
-            shrink=1 - self.lr * self.weight_decay if self.decoupled else 1.0,
-            one_minus_beta1=1 - self.beta1,
-            beta2=self.beta2,
-            one_minus_beta2=1 - self.beta2,
-            root_correction=(1 - self.beta2**count) ** -0.5,
-            eps=self.eps,
-            step_size=self.lr / (1 - self.beta1**count),
-        )
-
-
-def adam(master: Master, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, step: AdamStep) -> None:
+def update(master: Master, grad: Tensor, state: Sequence[Tensor | None], step: Step) -> None:
+    """See Note [The kernel frame]."""
     weight = master.value()
     grad = (grad.to(weight.dtype) * step.grad_scale).clamp_(-step.grad_bound, step.grad_bound)
     if step.l2:
         grad.add_(weight, alpha=step.l2)
-    exp_avg.lerp_(grad, step.one_minus_beta1)
-    exp_avg_sq.mul_(step.beta2).addcmul_(grad, grad, value=step.one_minus_beta2)
-    denominator = exp_avg_sq.sqrt().mul_(step.root_correction).add_(step.eps)
-    master.assign(weight.mul_(step.shrink).addcdiv_(exp_avg, denominator, value=-step.step_size))
+    present = [torch.zeros_like(weight) if tensor is None else tensor for tensor in state]
+    master.assign(weight.mul_(step.shrink).sub_(_RULES[step.rule](grad, *present, *step.constants)))
 
 
-def accumulate(total: Tensor, value: Tensor, scale: float, overwrite: bool) -> float:
-    """Add `scale * value` to `total`, or overwrite it with that. Return the total's sum of squares."""
+def accumulate(total: Tensor, value: Tensor, scale: float, overwrite: bool) -> Tensor:
+    """Add `scale * value` to `total`, or overwrite it with that. Return the total's norm."""
     if overwrite:
         total.copy_(value).mul_(scale)
     else:
         total.add_(value, alpha=scale)
-    return float(norm(total)) ** 2
+    return norm(total)
 
 
 def norm(value: Tensor) -> Tensor:
     """The 2-norm, in at least fp32, without making the host wait."""
     return torch.linalg.vector_norm(value, dtype=torch.promote_types(value.dtype, torch.float32))
+
+
+def _adam(grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, *constants: float) -> Tensor:
+    one_minus_beta1, beta2, one_minus_beta2, root_correction, eps, step_size = constants
+    exp_avg.lerp_(grad, one_minus_beta1)
+    exp_avg_sq.mul_(beta2).addcmul_(grad, grad, value=one_minus_beta2)
+    return exp_avg * step_size / (exp_avg_sq.sqrt() * root_correction + eps)
+
+
+def _sgd(grad: Tensor, buffer: Tensor, *constants: float) -> Tensor:
+    momentum, grad_share, nesterov, lr = constants
+    buffer.mul_(momentum).add_(grad, alpha=grad_share)
+    return (grad + buffer * momentum if nesterov else buffer) * lr
+
+
+def _adagrad(grad: Tensor, squares: Tensor, *constants: float) -> Tensor:
+    eps, step_size = constants
+    return grad * step_size / (squares.addcmul_(grad, grad).sqrt() + eps)
+
+
+def _rmsprop(grad: Tensor, square_avg: Tensor, buffer: Tensor, grad_avg: Tensor, *constants: float) -> Tensor:
+    alpha, one_minus_alpha, centering, eps, momentum, lr = constants
+    square_avg.mul_(alpha).addcmul_(grad, grad, value=one_minus_alpha)
+    grad_avg.lerp_(grad, centering)
+    return buffer.mul_(momentum).addcdiv_(grad, (square_avg - grad_avg * grad_avg).sqrt() + eps) * lr
+
+
+def _lion(grad: Tensor, exp_avg: Tensor, *constants: float) -> Tensor:
+    beta1, one_minus_beta1, beta2, one_minus_beta2, lr = constants
+    direction = (exp_avg * beta1 + grad * one_minus_beta1).sign()
+    exp_avg.mul_(beta2).add_(grad, alpha=one_minus_beta2)
+    return direction * lr
+
+
+_RULES: dict[str, Callable[..., Tensor]] = {
+    "adam": _adam,
+    "sgd": _sgd,
+    "adagrad": _adagrad,
+    "rmsprop": _rmsprop,
+    "lion": _lion,
+}

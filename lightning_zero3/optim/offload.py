@@ -17,18 +17,21 @@ from torch import Tensor
 from lightning_zero3 import torch_private
 from lightning_zero3.ops.master import REST_DTYPE, master_dtype
 from lightning_zero3.optim import unfused
-from lightning_zero3.optim.adam import MOMENTS, FusedAdam
+from lightning_zero3.optim.fused import FusedStep
+from lightning_zero3.optim.known import recipe_for
 from lightning_zero3.partition.parameter import BoundParameter
-from lightning_zero3.partition.partitioner import Partitioner, bindings_of
+from lightning_zero3.partition.partitioner import bindings_of
 from lightning_zero3.partition.plane import HOST
 from lightning_zero3.partition.tensor import ShardedTensor, on_host, refusing_pointers, wrap
+from lightning_zero3.planning.planner import FixedPlanner
 from lightning_zero3.storage.tiers import Role
 
 
 class OffloadOptimizer:
-    def __init__(self, optimizer: torch.optim.Optimizer, partitioner: Partitioner) -> None:
-        self.optimizer, self._partitioner = optimizer, partitioner
-        self._fused = FusedAdam(optimizer, partitioner) if FusedAdam.knows(optimizer) else None
+    def __init__(self, optimizer: torch.optim.Optimizer, planner: FixedPlanner) -> None:
+        partitioner = planner.partitioner
+        self.optimizer, self._planner, self._partitioner = optimizer, planner, partitioner
+        self._fused = FusedStep(optimizer, recipe, planner) if (recipe := recipe_for(optimizer)) else None
         self._own_step_context = ExitStack()
         self._stepped_by_itself = False
         self._overridden_step = vars(optimizer).get("step")  # A scheduler's wrapper, usually.
@@ -47,13 +50,13 @@ class OffloadOptimizer:
     def needs(self, sums_gradients: bool) -> Counter[Role]:
         """The bytes that the first step will add to the optimizer's tier. Unknown optimizers may add more."""
         partitioner, needs = self._partitioner, Counter[Role]()
-        fused = {bound.slot.chunk for _, bound in self._fused.members()} if self._fused else set()
+        missing = self._fused.missing_keys() if self._fused else {}
         for chunk in {bound.slot.chunk for bound in self._bound() if bound.parameter.requires_grad}:
-            per_byte = partitioner.store.footprint(chunk.layout, 1, partitioner.options.state)
+            per_byte = partitioner.store.footprint(chunk.layout, 1, Role.STATE)
             full = master_dtype(chunk.dtype).itemsize
             needs[Role.GRADIENTS] += per_byte * (full if sums_gradients else chunk.dtype.itemsize)
             needs[Role.MASTERS] += per_byte * REST_DTYPE[chunk.dtype].itemsize if chunk.lacks_master else 0
-            needs[Role.STATE] += per_byte * full * len(MOMENTS) if chunk in fused else 0
+            needs[Role.STATE] += per_byte * full * len(missing.get(chunk, ()))
         return needs
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -125,6 +128,9 @@ class OffloadOptimizer:
                 partitioner.intake.hidden.update(self._fused.step())
             if all(parameter.grad is None for parameter in self._parameters()):
                 return
+        else:
+            with self._planner.step({}):
+                pass
         self._enter_own_step()
 
     def _enter_own_step(self) -> None:

@@ -16,6 +16,7 @@ from lightning_zero3.partition.dispatch import making_state
 from lightning_zero3.partition.layout import Layout
 from lightning_zero3.partition.parameter import BoundParameter
 from lightning_zero3.partition.partitioner import Partitioner
+from lightning_zero3.partition.plane import Bundle
 from lightning_zero3.partition.source import InPlane, Source
 from lightning_zero3.partition.tensor import ShardedTensor, plain_gradient, wrap
 from lightning_zero3.partition.view import blank_like, flat_in_order_of
@@ -25,7 +26,7 @@ from lightning_zero3.storage.tiers import Role
 def shard(partitioner: Partitioner, tensor: Tensor, name: str) -> ShardedTensor:
     """A copy of `tensor` in the optimizer's tier. Collective."""
     layout, geometry = Layout.of([tensor.numel()], partitioner.team.size), blank_like(tensor)
-    plane = partitioner.store.allocate(name, layout, tensor.dtype, partitioner.options.state, Role.STATE)
+    plane = partitioner.store.allocate(name, layout, tensor.dtype, Role.STATE, Bundle())
     source = Source(name, tensor.numel(), InPlane(name, plane, layout.spans[0]))
     source.write(flat_in_order_of(geometry, tensor))
     return wrap(source, geometry, partitioner.device)

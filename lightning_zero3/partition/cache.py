@@ -5,7 +5,7 @@ wrong guess costs time and nothing else. A copy is never refilled: what was read
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
 
@@ -37,7 +37,7 @@ class DeviceCache:
         self._last: Plane | None = None
         self.limit_bytes = 0
         self.nbytes = 0
-        self.peak_bytes = 0
+        self.on_read: Callable[[], None] = lambda: None
         store.on_change = self.drop
 
     def expect(self, planes: list[Plane]) -> None:
@@ -63,13 +63,15 @@ class DeviceCache:
     def read(self, plane: Plane, span: Span) -> Tensor:
         """`span` of a plane, on the device. It must not be written."""
         self._seen[plane] = None
+        self.on_read()
         if plane.is_resident or plane.nbytes > self.limit_bytes:
-            return plane.fetch(span, self._store.device).wait()
-        values = self._bring(plane).wait()
+            values = plane.fetch(span, self._store.device).wait()
+        else:
+            values = self._bring(plane).wait()[span.slice]
         if plane is not self._last:
             self._last = plane
             self._prefetch_after(plane)
-        return values[span.slice]
+        return values
 
     def drop(self, plane: Plane) -> None:
         if self._copies.pop(plane, None) is not None:
@@ -94,16 +96,17 @@ class DeviceCache:
             self.shrink(self.limit_bytes - plane.nbytes)
             self._copies[plane] = plane.fetch(plane.layout.whole, self._store.device)
             self.nbytes += plane.nbytes
-            self.peak_bytes = max(self.peak_bytes, self.nbytes)
         return self._copies[plane]
 
     def _prefetch_after(self, current: Plane) -> None:
-        if current not in self._positions:
+        if current not in self._positions or not self._store.offloads_weights:
             return
         # Half of the cache stays for what was used last: recomputation comes back to it.
         room, window_bytes, missing = (self.limit_bytes - current.nbytes) // 2, 0, []
         first = self._positions[current] + 1
         for plane in self._expected[first : first + _PREFETCH_PLANES]:
+            if plane.is_resident:
+                continue
             if window_bytes >= _PREFETCH_BYTES or (window_bytes := window_bytes + plane.nbytes) > room:
                 break
             if plane in self._copies:

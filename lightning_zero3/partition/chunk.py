@@ -1,7 +1,6 @@
 """A chunk of weights, the unit of transfer and placement, and a parameter's slot in it."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,9 +8,9 @@ from torch import Tensor
 from lightning_zero3.ops.master import REST_DTYPE, Master, master_dtype
 from lightning_zero3.partition.cache import DeviceCache
 from lightning_zero3.partition.layout import Layout, Span
-from lightning_zero3.partition.plane import Plane, Store
+from lightning_zero3.partition.plane import Bundle, Plane, Store
 from lightning_zero3.partition.source import Home
-from lightning_zero3.storage.tiers import TILE_NUMEL, Role, Tier
+from lightning_zero3.storage.tiers import TILE_NUMEL, Role
 
 
 def weight_dtype(dtype: torch.dtype, trainable: bool, autocast: torch.dtype | None) -> torch.dtype:
@@ -25,13 +24,15 @@ class Chunk:
     """The planes are as in ops/master.py. 16-bit parameters get their `rest` when they are first updated."""
 
     def __init__(
-        self, store: Store, index: int, name: str, layout: Layout, dtype: torch.dtype, read_as: torch.dtype, tier: Tier
+        self, store: Store, index: int, name: str, layout: Layout, dtype: torch.dtype, read_as: torch.dtype
     ) -> None:
-        self.store, self.index, self.name, self.layout, self.dtype = store, index, name, layout, dtype
-        self.weight = store.allocate(name, layout, read_as, tier, Role.WEIGHTS, read_by_forward=True)
+        """`name` is that of its first parameter."""
+        self.store, self.index, self.layout, self.dtype = store, index, layout, dtype
+        self.name, self.bundle = f"chunk {index} ({name})", Bundle()
+        self.weight = store.allocate(self.name, layout, read_as, Role.WEIGHTS, self.bundle)
         self.rest: Plane | None = None
         if read_as != dtype:
-            self.rest = store.allocate(name, layout, REST_DTYPE[read_as], tier, Role.WEIGHTS, read_by_forward=True)
+            self.rest = store.allocate(self.name, layout, REST_DTYPE[read_as], Role.WEIGHTS, self.bundle)
 
     @property
     def planes(self) -> list[Plane]:
@@ -50,12 +51,13 @@ class Chunk:
 
         self.store.pipeline.wait(self.store.submit(job, self.planes, self.layout.whole), self.name)
 
-    def keep_master(self, tier: Tier) -> None:
+    def keep_master(self) -> None:
         """From now on, hold 16-bit parameters in full precision. Collective."""
         if self.lacks_master:
-            rest = self.rest = self.store.allocate(self.name, self.layout, REST_DTYPE[self.dtype], tier, Role.MASTERS)
+            dtype = REST_DTYPE[self.dtype]
+            rest = self.rest = self.store.allocate(self.name, self.layout, dtype, Role.MASTERS, self.bundle)
             if rest.dtype.is_floating_point:  # A remainder starts at zero; a whole master, at the weight.
-                self.store.submit(partial(rest.shard.copy_, self.weight.shard), [rest], self.layout.whole)
+                self.store.submit(lambda: rest.shard.copy_(self.weight.shard), [rest], self.layout.whole, [self.weight])
 
     def master(self, part: slice) -> Master:
         """Part of this rank's shard."""
@@ -75,8 +77,8 @@ class InSlot(Home):
 
     copies_lazily = True
 
-    def __init__(self, slot: Slot, cache: DeviceCache, master_tier: Tier) -> None:
-        self.slot, self._cache, self._master_tier = slot, cache, master_tier
+    def __init__(self, slot: Slot, cache: DeviceCache) -> None:
+        self.slot, self._cache = slot, cache
 
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]
@@ -101,7 +103,7 @@ class InSlot(Home):
         if chunk.store.closed:
             return False
         if values.dtype != chunk.dtype:
-            chunk.keep_master(self._master_tier)
+            chunk.keep_master()
         chunk.store.write(
             self.slot.name, chunk.planes, self.slot.span, values, lambda part, tile: chunk.master(part).assign(tile)
         )

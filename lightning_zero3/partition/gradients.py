@@ -1,4 +1,4 @@
-"""The gradient accumulators: one for each shard, in the optimizer's tier.
+"""The gradient accumulators: one for each shard, in the tier of its optimizer state.
 
 Backward only adds, and only `clear` takes away. A plane is 16 bits wide for as long as each gradient in it is one
 16-bit contribution, and fp32 from the first sum on. Unscaling and clipping move no data: they change a pending
@@ -8,7 +8,7 @@ scale and bound, which the optimizer's kernel and every read apply.
 import math
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +16,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from lightning_zero3 import torch_private
 from lightning_zero3.ops.kernels import Kernels
 from lightning_zero3.ops.master import master_dtype
 from lightning_zero3.ops.reference import norm
@@ -46,16 +47,21 @@ class Sum:
 
 
 class Accumulators:
-    def __init__(self, store: Store, tier: Tier, kernels: Kernels) -> None:
-        self._store, self._tier, self._kernels = store, tier, kernels
-        self._worker = Worker("gradients", store.device)
+    def __init__(self, store: Store, kernels: Kernels, cpus: Collection[int]) -> None:
+        self._store, self._kernels = store, kernels
+        self._worker = Worker("gradients", store.device, cpus)
         self.sources: weakref.WeakValueDictionary[Slot, Source] = weakref.WeakValueDictionary()
         self._in_transit: deque[tuple[int, Transfer | Future[None]]] = deque()
-        self._offloading = False
+        self._device_is_adding = False
         self.planes: dict[Chunk, Plane] = {}
         self.sums: dict[Slot, Sum] = {}
         self.transit_bytes = 0
         self.transit_limit_bytes = 0
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether no worker or copy is still writing a plane."""
+        return all(isinstance(work, Future) and work.done() for _, work in self._in_transit)
 
     def source(self, slot: Slot) -> Source:
         """The source of `parameter.grad`."""
@@ -77,24 +83,34 @@ class Accumulators:
         """The chunk's plane, made or widened to hold `dtype`. Collective."""
         old = self.planes.get(chunk)
         if old is None or old.dtype.itemsize < dtype.itemsize:
-            self.planes[chunk] = self._store.allocate(chunk.name, chunk.layout, dtype, self._tier, Role.GRADIENTS)
+            self.planes[chunk] = self._store.allocate(chunk.name, chunk.layout, dtype, Role.GRADIENTS, chunk.bundle)
             if old is not None:
                 self.drain()
-                self.planes[chunk].shard.copy_(old.shard)
+                with self._store.steady():
+                    self.planes[chunk].shard.copy_(old.shard)
         return self.planes[chunk]
 
     def add(self, slot: Slot, gradient: Tensor) -> None:
         """Add a flat gradient that no other rank has a share in."""
         chunk, first = slot.chunk, slot not in self.sums
         plane = self.reserve(chunk, gradient.dtype if first else master_dtype(chunk.dtype))
-        if first and plane.dtype == gradient.dtype:
-            plane.wait()
-            self.sums[slot] = Sum(norm(gradient))
-            self._offloading = True
-            self._track(gradient.nbytes, self._store.streams.offload(plane.shard[slot.span.slice], gradient))
-        else:
-            self.reserve(chunk, master_dtype(chunk.dtype))
-            self.add_later([(slot, gradient)], 1.0, gradient.nbytes, self._store.streams.mark())
+        if not (is_copy := first and plane.dtype == gradient.dtype):
+            plane = self.reserve(chunk, master_dtype(chunk.dtype))
+        if not first and self.sums[slot].is_pending:
+            self.settle(slot)
+        plane.wait()
+        with self._store.steady():
+            total, on_device = plane.shard[slot.span.slice], plane.tier is Tier.DEVICE
+            self._device_is_adding |= is_copy or on_device
+            if is_copy and on_device:
+                self.sums[slot] = Sum(norm(total.copy_(gradient)))
+            elif is_copy:
+                self.sums[slot] = Sum(norm(gradient))
+                self._track(gradient.nbytes, self._store.streams.offload(total, gradient))
+            elif on_device:
+                self.sums[slot] = Sum(self._kernels.on(total.device, total.dtype).accumulate(total, gradient, 1, first))
+            else:
+                self.add_later([(slot, gradient)], 1.0, gradient.nbytes, self._store.streams.mark())
         self.make_room()
 
     def add_later(
@@ -108,22 +124,23 @@ class Accumulators:
             first = slot not in self.sums
             if not first and self.sums[slot].is_pending:
                 self.settle(slot)
-            total = plane.shard[plane.piece(slot.span)[0].slice]
-            additions.append(partial(self._accumulate, self.sums.setdefault(slot, Sum()), total, piece, scale, first))
+            additions.append(partial(self._accumulate, self.sums.setdefault(slot, Sum()), slot, piece, scale, first))
 
         def job() -> None:
             arrival()
-            while additions:
-                additions.pop()()
+            with torch_private.profiler_range(f"zero3::add {plane.name}"):
+                while additions:
+                    additions.pop()(plane)
 
         self._track(nbytes, self._worker.submit(job))
 
-    def _accumulate(self, result: Sum, total: Tensor, piece: Tensor, scale: float, overwrite: bool) -> None:
-        kernels, squares = self._kernels.for_state(total.dtype), 0.0
+    def _accumulate(self, result: Sum, slot: Slot, piece: Tensor, scale: float, overwrite: bool, plane: Plane) -> None:
+        total = plane.shard[plane.piece(slot.span)[0].slice]
+        kernels, norms = self._kernels.on(total.device, total.dtype), []
         for total_tile, tile in zip(total.split(TILE_NUMEL), piece.split(TILE_NUMEL), strict=True):
             with staged([tile], total.device, write_back=False) as (nearby,):
-                squares += kernels.accumulate(total_tile, nearby, scale, overwrite)
-        result.norm = math.sqrt(squares)
+                norms.append(kernels.accumulate(total_tile, nearby, scale, overwrite))
+        result.norm = math.hypot(*map(float, norms))
 
     def settle(self, slot: Slot) -> None:
         """Apply a pending scale and bound to the plane. Collective."""
@@ -187,9 +204,9 @@ class Accumulators:
         """Block until every gradient added so far is in its plane."""
         while self._in_transit:
             self._finish_oldest()
-        if self._offloading:
-            self._store.streams.drain()
-            self._offloading = False
+        if self._device_is_adding:
+            self._store.streams.drain("the gradients are used")
+            self._device_is_adding = False
 
     def close(self, together: bool) -> None:
         if together:

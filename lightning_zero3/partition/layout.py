@@ -29,6 +29,15 @@ class Span(NamedTuple):
         start, stop = self.overlap(outer)
         return Span(start - outer.start, stop - outer.start)
 
+    def cut_front(self, numel: int) -> tuple["Span", "Span"]:
+        """The first `numel` elements, and the others."""
+        return Span(self.start, self.start + numel), Span(self.start + numel, self.stop)
+
+    def cut_back(self, numel: int) -> tuple["Span", "Span"]:
+        """Nearly the last `numel` elements, so that they start aligned if this span does, and the others."""
+        others, last = self.cut_front(min(_aligned(self.numel - numel), self.numel - 1))
+        return last, others
+
     def tiles(self, tile_numel: int) -> Iterator["Span"]:
         return (Span(start, min(start + tile_numel, self.stop)) for start in range(self.start, self.stop, tile_numel))
 

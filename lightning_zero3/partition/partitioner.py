@@ -18,14 +18,16 @@ from lightning_zero3.partition.gradients import Accumulators
 from lightning_zero3.partition.intake import Intake
 from lightning_zero3.partition.layout import Layout, pack
 from lightning_zero3.partition.parameter import BoundParameter
-from lightning_zero3.partition.placement import Options, place
+from lightning_zero3.partition.placement import Options, Route, place
 from lightning_zero3.partition.plane import HOST, Store
 from lightning_zero3.partition.team import Team
 from lightning_zero3.partition.tensor import LOANS_KEPT, ShardedTensor, become, set_plain_gradient, wrap
 from lightning_zero3.partition.view import blank_like, shown_in, values_of
 from lightning_zero3.storage import host, machine
-from lightning_zero3.storage.tiers import Ledger, Role, Tier
+from lightning_zero3.storage.conveyor import Conveyor
+from lightning_zero3.storage.tiers import Role, Tier
 
+_MOST_TRANSIT_BYTES = 2 * 10**9
 _SMALL_COPIES_BYTES = 2 * 10**9  # Several ranks get whole copies back only if that is no strain on any machine.
 
 
@@ -35,11 +37,12 @@ class Partitioner:
     ) -> None:
         self.module, self.options, self.team, self.device, self._autocast = module, options, team, device, autocast
         self.placement = place(options, team, device, sum(map(_own_host_bytes, module.parameters())))
-        self.store = Store(team, device, Ledger(self.placement.limits), self.placement.shared)
-        self.cache = DeviceCache(self.store)
-        self.state_device = device if options.state is Tier.DEVICE else HOST
-        self.kernels = Kernels(self.state_device, self.placement.threads)
-        self.accumulators = Accumulators(self.store, options.state, self.kernels)
+        self.store = Store(team, device, self.placement)
+        self.cache, self.conveyor = DeviceCache(self.store), Conveyor(device)
+        with machine.running_on(self.placement.cpus):
+            self.kernels = Kernels(_updating_devices(options, device), self.placement.threads)
+        self.accumulators = Accumulators(self.store, self.kernels, self.placement.cpus)
+        self.working_bytes, self.conveyor_bytes = self.placement.working_bytes, 0
         self.intake = Intake(self.store, self.accumulators)
         self.bound: list[BoundParameter] = []
         self._chunk_numbers, self._slot_numbers = count(), count()
@@ -63,17 +66,17 @@ class Partitioner:
             return
         check_parameters(self.module, new, self.team, self.device)
         plans = self._plan(new)
-        self.store.ledger.require(self.options.weights, sum((self._cost(*plan) for plan in plans), Counter()))
+        self.store.require(Role.WEIGHTS, sum((self._cost(*plan) for plan in plans), Counter()))
         self.cache.expect([self._adopt_chunk(*plan).weight for plan in plans])
         if everywhere:
             make_drafts_whole(self.team)
         host.return_freed_memory()
-        self._share_out_working_memory()
+        self.share_out(self.working_bytes)
 
     @contextmanager
     def running(self, kind: Pass) -> Iterator[None]:
         """Around a forward or backward pass, so that weights are prefetched."""
-        self._share_out_working_memory()
+        self.share_out(self.working_bytes)
         outer_loans, self._loans = self._loans, deque(maxlen=LOANS_KEPT)
         outer_loans.clear()
         try:
@@ -87,6 +90,20 @@ class Partitioner:
         """Around backward. On leaving, the gradients are averaged over the ranks. Collective."""
         with self.running(Pass.BACKWARD), self.intake.backward(self._still_bound()):
             yield
+
+    @property
+    def working_bytes_in_use(self) -> int:
+        return self.cache.nbytes + self.accumulators.transit_bytes + self.conveyor.nbytes
+
+    def share_out(self, working_bytes: int) -> None:
+        """Divide the device memory that planes do not take among the cache and the data in transit."""
+        self.working_bytes = working_bytes
+        working_bytes = max(0, min(working_bytes, self.store.ledger.free(Tier.DEVICE)))
+        streams = self.device.type == "cuda" and self.options.route is not Route.CPU
+        self.conveyor_bytes = Conveyor.share_of(working_bytes) if streams else 0
+        self.accumulators.transit_limit_bytes = min(working_bytes // 4, _MOST_TRANSIT_BYTES)
+        self.cache.limit_bytes = working_bytes - self.accumulators.transit_limit_bytes - self.conveyor_bytes
+        self.cache.shrink(self.cache.limit_bytes)
 
     def collect_gradients(self) -> None:
         """Call before gradients are used together. Collective."""
@@ -108,6 +125,7 @@ class Partitioner:
         self._loans.clear()
         for item in bound:
             item.unbind()
+        self.conveyor.close(wait=together)
         self.store.close(together)
         if together:
             self.kernels.close()
@@ -157,11 +175,11 @@ class Partitioner:
     def _cost(self, members: dict[str, nn.Parameter], layout: Layout, read_as: torch.dtype) -> Counter[Role]:
         dtype = next(iter(members.values())).dtype
         itemsize = read_as.itemsize + (REST_DTYPE[read_as].itemsize if read_as != dtype else 0)
-        return Counter({Role.WEIGHTS: self.store.footprint(layout, itemsize, self.options.weights, True)})
+        return Counter({Role.WEIGHTS: self.store.footprint(layout, itemsize, Role.WEIGHTS)})
 
     def _adopt_chunk(self, members: dict[str, nn.Parameter], layout: Layout, read_as: torch.dtype) -> Chunk:
         name, first = next(iter(members.items()))
-        chunk = Chunk(self.store, next(self._chunk_numbers), name, layout, first.dtype, read_as, self.options.weights)
+        chunk = Chunk(self.store, next(self._chunk_numbers), name, layout, first.dtype, read_as)
         packed = torch.zeros(layout.whole.numel, dtype=chunk.dtype, device=HOST)
         for parameter, span in zip(members.values(), layout.spans, strict=True):
             values = values_of(parameter, HOST) if isinstance(parameter, ShardedTensor) else parameter.detach()
@@ -171,18 +189,12 @@ class Partitioner:
             own = self.team.scatter(packed, what)
         chunk.fill(own)
         for (name, parameter), span in zip(members.items(), layout.spans, strict=True):
-            home = InSlot(Slot(next(self._slot_numbers), name, chunk, span), self.cache, self.options.state)
+            home = InSlot(Slot(next(self._slot_numbers), name, chunk, span), self.cache)
             self.bound.append(BoundParameter(parameter, home, self.intake, self._hold))
         return chunk
 
     def _hold(self, loan: Tensor) -> None:
         self._loans.append(loan)
-
-    def _share_out_working_memory(self) -> None:
-        working_bytes = max(0, min(self.placement.working_bytes, self.store.ledger.free(Tier.DEVICE)))
-        self.accumulators.transit_limit_bytes = working_bytes // 4
-        self.cache.limit_bytes = working_bytes - working_bytes // 4
-        self.cache.shrink(self.cache.limit_bytes)
 
 
 def binding_of(parameter: Tensor) -> BoundParameter | None:
@@ -192,6 +204,12 @@ def binding_of(parameter: Tensor) -> BoundParameter | None:
 
 def bindings_of(parameters: Iterable[Tensor]) -> Sequence[BoundParameter]:
     return [bound for parameter in parameters if (bound := binding_of(parameter)) is not None]
+
+
+def _updating_devices(options: Options, device: torch.device) -> set[torch.device]:
+    if options.state is Tier.DEVICE:
+        return {device}
+    return {HOST} if options.state is Tier.HOST and options.route is Route.CPU else {HOST, device}
 
 
 def _own_host_bytes(parameter: Tensor) -> int:

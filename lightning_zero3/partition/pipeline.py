@@ -9,7 +9,7 @@ jobs are only submitted after `Store.begin_change`, at which every rank has fini
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 
 import torch
@@ -21,9 +21,9 @@ _POLL_S = 1e-4
 
 
 class Pipeline:
-    def __init__(self, team: Team, device: torch.device) -> None:
+    def __init__(self, team: Team, device: torch.device, cpus: Collection[int]) -> None:
         self._watch, self._board = team.watch, team.watch.board
-        self._worker = Worker("update", device)
+        self._worker = Worker("update", device, cpus)
         self._running: deque[tuple[int, Future[None]]] = deque()
         self._done_here = self._board.jobs_done_here() if self._board else 0  # A team outlives a run.
         self._done_by_all = self._last_ticket = self._done_here

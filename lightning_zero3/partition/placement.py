@@ -8,10 +8,10 @@ import torch
 
 from lightning_zero3.partition.team import Team
 from lightning_zero3.storage import machine
-from lightning_zero3.storage.tiers import Tier
+from lightning_zero3.storage.gauge import Gauge, gauge_for
+from lightning_zero3.storage.tiers import Role, Tier
 
-# By default the cache and the gradients in transit take this share of a GPU's free memory. The rest is left to
-# activations, which we do not measure.
+# The cache and the data in transit take this share of a GPU's free memory, unless activations have been measured.
 _WORKING_SHARE = 0.1
 _CPU_WORKING_CHUNKS = 4  # The CPU accelerator has no device memory to fill, so it keeps a short window.
 # The update is bound by memory, and Python runs beside it: on 16 cores, 14 threads gave a 0.40 s step and 16 a 0.44 s.
@@ -24,35 +24,47 @@ class Fetch(Enum):
     ALL_GATHER = "all_gather"
 
 
+class Route(Enum):
+    """Where state that lives on the host is updated."""
+
+    AUTO = "auto"
+    CPU = "cpu"
+    STREAMED = "streamed"
+
+
 @dataclass(frozen=True)
 class Options:
-    weights: Tier
-    state: Tier
+    weights: Tier | None  # None leaves it to the planner.
+    state: Tier | None
     device_bytes: int | None
     host_bytes: int | None
     chunk_bytes: int
     fetch: Fetch
+    route: Route
 
 
 @dataclass(frozen=True)
 class Placement:
-    """The same on every rank of a node, `threads` aside."""
+    """The same on every rank of a node, the last three aside."""
 
+    tiers: dict[Role, Tier | None]  # None for planes that each rank moves as its planner sees fit.
     limits: dict[Tier, int]
-    working_bytes: int  # The most for the device cache and the gradients in transit together.
+    working_bytes: int  # For the device cache and data in transit together, until a planner knows better.
     shared: bool
+    gauge: Gauge | None  # Only if there is something to plan.
+    cpus: set[int]
     threads: int
 
 
 def place(options: Options, team: Team, device: torch.device, reclaimable_host_bytes: int) -> Placement:
     """`reclaimable_host_bytes` is what this rank frees as its parameters are sharded. Collective."""
     free_device = machine.free_device_bytes(device) if device.type == "cuda" else 0
-    own = (machine.free_host_bytes(), reclaimable_host_bytes, free_device, machine.own_cpus(), str(device))
-    everyones = team.meet("placement", own)
-    free_host, reclaimable, _, cpus, devices = zip(*(everyones[rank] for rank in team.node), strict=True)
-    host_limit = min(free_host) + sum(reclaimable)
+    memory = machine.free_host_bytes(), reclaimable_host_bytes, free_device
+    everyones = team.meet("placement", (*memory, machine.own_cpus(), machine.cpus_near(device), str(device)))
+    free_host, reclaimable, _, allowed, near, devices = zip(*(everyones[rank] for rank in team.node), strict=True)
+    host_limit, ranks_on_device = min(free_host) + sum(reclaimable), max(map(devices.count, devices))
     if device.type == "cuda":
-        device_limit = min(theirs[2] for theirs in everyones) // max(map(devices.count, devices))
+        device_limit = min(theirs[2] for theirs in everyones) // ranks_on_device
         working_bytes = int(device_limit * _WORKING_SHARE)
     else:
         device_limit, working_bytes = host_limit // len(team.node), _CPU_WORKING_CHUNKS * options.chunk_bytes
@@ -60,11 +72,21 @@ def place(options: Options, team: Team, device: torch.device, reclaimable_host_b
         device_limit = working_bytes = min(device_limit, options.device_bytes)
     if options.host_bytes is not None:
         host_limit = min(host_limit, options.host_bytes)
-    threads = machine.fair_threads(machine.own_cpus(), cpus, machine.cpu_quota())
+
+    shared = _shares(options, team)
+    gauge = None if options.weights and options.state else gauge_for(device, ranks_on_device)
+    state = options.state or (None if gauge else Tier.HOST)
+    weights = options.weights or (None if gauge and (team.size == 1 or not shared) else Tier.HOST)
+    cpus_by_rank = machine.follow_devices(allowed, near)
+    cpus = cpus_by_rank[team.node.index(team.rank)]
+    threads = machine.fair_threads(cpus, cpus_by_rank, machine.cpu_quota())
     return Placement(
+        tiers=dict.fromkeys(Role, state) | {Role.WEIGHTS: weights},
         limits={Tier.DEVICE: device_limit, Tier.HOST: host_limit},
         working_bytes=working_bytes,
-        shared=_shares(options, team),
+        shared=shared,
+        gauge=gauge,
+        cpus=cpus,
         threads=threads - threads // _CORES_PER_SPARE,
     )
 

@@ -5,10 +5,13 @@ can be seen or must be asked for, is known here and nowhere above.
 """
 
 import os
+import sys
 import warnings
 import weakref
 import zlib
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import count
 
@@ -16,25 +19,45 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_zero3 import torch_private
 from lightning_zero3.partition.layout import Layout, Span
 from lightning_zero3.partition.meetings import Request
 from lightning_zero3.partition.pipeline import Pipeline
+from lightning_zero3.partition.placement import Placement
 from lightning_zero3.partition.team import Team
-from lightning_zero3.storage.host import Arena, map_memory
+from lightning_zero3.storage import host, machine
 from lightning_zero3.storage.streams import Streams, Transfer, use_own_stream
-from lightning_zero3.storage.tiers import TILE_NUMEL, Ledger, Role, Tier
+from lightning_zero3.storage.tiers import TILE_NUMEL, Ledger, Receipt, Role, Tier
 
 HOST = torch.device("cpu")
+_HOST_SPARE_BYTES = 1 << 30  # Teardown leaves state on the device rather than take the last of the host.
 
 # torch 2.13 renames it and deprecates the old name.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
+class Bundle:
+    """Planes that the planner keeps in one tier because they are used together, such as all those of a chunk."""
+
+    tier = Tier.HOST  # Where the next of them is made.
+
+
 class Plane:
-    def __init__(self, store: "Store", name: str, layout: Layout, dtype: torch.dtype, tier: Tier, role: Role) -> None:
-        self.store, self.name, self.layout, self.dtype, self.tier, self.role = store, name, layout, dtype, tier, role
+    def __init__(
+        self, store: "Store", name: str, layout: Layout, dtype: torch.dtype, role: Role, bundle: Bundle
+    ) -> None:
+        self.store, self.name, self.layout, self.dtype, self.role, self.bundle = (
+            store,
+            name,
+            layout,
+            dtype,
+            role,
+            bundle,
+        )
         self.nbytes = layout.whole.numel * dtype.itemsize
         self.ticket = 0  # See Note [Tickets].
+        self.tier: Tier
+        self.receipt: Receipt
         self.shard: Tensor  # This rank's part, which it alone writes.
         self.whole: Tensor | None  # Every rank's part, if this rank can see them.
         self.number: int | None = None  # If it cannot: the number by which it asks for them.
@@ -55,14 +78,20 @@ class Plane:
     def fetch(self, span: Span, device: torch.device) -> Transfer:
         """Start bringing `span` to `device`. Only a resident plane gives its own memory instead of a copy."""
         self.wait()
+        if self.is_resident:
+            return Transfer(self.whole[span.slice].to(device))  # type: ignore[index]
+        with torch_private.profiler_range(f"zero3::fetch {self.name}"):
+            return self._copy(span, device)
+
+    def _copy(self, span: Span, device: torch.device) -> Transfer:
         if self.whole is None:
             what = f"a read of the {self.role.value} of {self.name}"
             gathered: Transfer = self.store.team.ask(what, Request(self.number, span), ring=True)
             return gathered if gathered.result.device == device else Transfer(gathered.wait().to(device))
         values = self.whole[span.slice]
-        if device == self.store.device and not self.is_resident and not self.store.closed:
+        if device == self.store.device and not self.store.closed:
             return self.store.streams.fetch(values)
-        return Transfer(values.to(device, copy=not self.is_resident))
+        return Transfer(values.to(device, copy=True))
 
     def serve(self, span: Span, unanimous: bool) -> Transfer:
         """Gather `span`, because some rank has asked for it: on the devices if all have, else on the host."""
@@ -71,7 +100,8 @@ class Plane:
         on_devices = unanimous and not store.closed
         result = torch.empty(span.numel, dtype=self.dtype, device=store.device if on_devices else HOST)
         if on_devices and span == self.layout.whole:
-            shard = store.streams.fetch(self.shard).wait() if self.shard.device != store.device else self.shard
+            shard = self.shard
+            shard = shard if shard.device == store.device else store.streams.fetch(shard).wait()
             work = _all_gather(result.view(torch.uint8), shard.view(torch.uint8), store.gather_group, async_op=True)
             return store.streams.arriving(result, shard, work.wait)
         for rank in range(team.size):
@@ -98,17 +128,34 @@ class Plane:
 
 
 class Store:
-    def __init__(self, team: Team, device: torch.device, ledger: Ledger, shared: bool) -> None:
-        self.team, self.device, self.ledger, self.shared = team, device, ledger, shared
-        self.streams, self.pipeline = Streams(device), Pipeline(team, device)
+    def __init__(self, team: Team, device: torch.device, placement: Placement) -> None:
+        self.team, self.device, self.tiers, self._shared = team, device, placement.tiers, placement.shared
+        self.ledger = Ledger(dict(placement.limits))
+        self.streams, self.pipeline = Streams(device), Pipeline(team, device, placement.cpus)
         self.gather_group = team.group("gather")
         self._pid = os.getpid()
         self.closed = False  # Once closed, no plane changes again, so any rank may read at any time.
+        self.is_steady = False
+        self.changes = 0  # Counts the planes that were made or moved.
         self.on_change: Callable[[Plane], None] = lambda plane: None
-        self._arenas: dict[tuple[bool, Role, bool], Arena] = {}
+        self._toucher = host.PageToucher(placement.cpus, placement.threads)
+        self._arenas: dict[tuple[bool, Role], host.Arena] = {}
         self._numbers = count()  # Planes are made in the same order on every rank.
         self._planes: weakref.WeakValueDictionary[int, Plane] = weakref.WeakValueDictionary()
         self._warned_of_differing_write = False
+
+    @property
+    def gathers_weights(self) -> bool:
+        return not self.sees_whole(Role.WEIGHTS)
+
+    @property
+    def offloads_weights(self) -> bool:
+        """Whether any weight has to be fetched."""
+        return self.gathers_weights or self.ledger.used[Tier.HOST][Role.WEIGHTS] > 0
+
+    def planes(self) -> list[Plane]:
+        """In the order in which they were made."""
+        return list(self._planes.values())
 
     def check_process(self, name: str) -> None:
         """A forked child has neither our memory nor the cache's."""
@@ -118,50 +165,97 @@ class Store:
                 "Give it `tensor.detach().cpu().clone()`, made before the fork."
             )
 
-    def sees_whole(self, tier: Tier, read_by_forward: bool) -> bool:
-        """Whether a plane would be visible to every rank. Between nodes, only weights are worth a copy on each."""
+    def sees_whole(self, role: Role) -> bool:
+        """Whether a plane is visible to every rank. Between nodes, only weights are worth a copy on each."""
         if self.team.size == 1:
             return True
-        return tier is Tier.HOST and self.shared and (self.team.one_node or read_by_forward)
+        return self.tiers[role] is Tier.HOST and self._shared and (self.team.one_node or role is Role.WEIGHTS)
 
-    def footprint(self, layout: Layout, itemsize: int, tier: Tier, read_by_forward: bool = False) -> int:
-        """What a plane adds to the ledger."""
-        if self.sees_whole(tier, read_by_forward):
+    def footprint(self, layout: Layout, itemsize: int, role: Role, tier: Tier | None = None) -> int:
+        """What a plane adds to the ledger. By default in its role's tier, or on the host if it has none."""
+        if self.sees_whole(role):
             return layout.whole.numel * itemsize
-        return layout.shard_numel * itemsize * (len(self.team.node) if tier is Tier.HOST else 1)
+        on_device = (tier or self.tiers[role]) is Tier.DEVICE
+        return layout.shard_numel * itemsize * (1 if on_device else len(self.team.node))
 
-    def allocate(
-        self, name: str, layout: Layout, dtype: torch.dtype, tier: Tier, role: Role, read_by_forward: bool = False
-    ) -> Plane:
+    def require(self, role: Role, needs: Counter[Role]) -> None:
+        """Raise unless there is room for planes of these footprints, in the tiers that `role` may use."""
+        tier = self.tiers[role]
+        self.ledger.require(
+            tier or Tier.HOST, needs, 0 if tier else self.ledger.free(Tier.DEVICE) * len(self.team.node)
+        )
+
+    def allocate(self, name: str, layout: Layout, dtype: torch.dtype, role: Role, bundle: Bundle) -> Plane:
         """A plane of zeros. Collective."""
-        plane = Plane(self, name, layout, dtype, tier, role)
-        self.ledger.charge(plane, tier, role, self.footprint(layout, dtype.itemsize, tier, read_by_forward))
-        # Several ranks' gradients reach the host through a staging tile, so only one rank's need locked pages.
-        copied_directly = read_by_forward or (role is Role.GRADIENTS and self.team.size == 1)
-        self._place(plane, self.sees_whole(tier, read_by_forward), lock=copied_directly and self.device.type == "cuda")
+        plane, tier = Plane(self, name, layout, dtype, role, bundle), self.tiers[role]
+        if tier is None:
+            fitting = [t for t in Tier if self.footprint(layout, dtype.itemsize, role, t) <= self.ledger.free(t)]
+            tier = fitting[0] if len(fitting) == 1 else bundle.tier
+        self._place(plane, tier, self.sees_whole(role))
         self._planes[next(self._numbers)] = plane
         if plane.whole is None:
             plane.number = self.team.enlist(plane)
             self.team.appoint_deputy(partial(use_own_stream, self.device))
         return plane
 
-    def _place(self, plane: Plane, whole: bool, lock: bool) -> None:
-        numel = plane.layout.whole.numel if whole else plane.layout.shard_numel
+    def move(self, plane: Plane, tier: Tier) -> None:
+        """Move a plane that no other rank maps, and to which no gradient is on its way. It blocks."""
+        with torch_private.profiler_range(f"zero3::move {plane.name} to the {tier.value}"):
+            plane.wait()
+            self.streams.drain("a move")
+            self._place(plane, tier, plane.whole is not None, plane.shard)
+            self.on_change(plane)
+
+    @contextmanager
+    def steady(self) -> Iterator[None]:
+        """No plane is moved behind the back of the code within. Elsewhere, any torch operator may set off a move."""
+        outer, self.is_steady = self.is_steady, True
+        try:
+            yield
+        finally:
+            self.is_steady = outer
+
+    def _place(self, plane: Plane, tier: Tier, whole: bool, values: Tensor | None = None) -> None:
+        layout, dtype = plane.layout, plane.dtype
+        receipt = self.ledger.charge(tier, plane.role, self.footprint(layout, dtype.itemsize, plane.role, tier))
+        numel = layout.whole.numel if whole else layout.shard_numel
         with torch.inference_mode(False):  # What is made in inference mode cannot be written outside it.
-            if plane.tier is Tier.DEVICE:
-                memory = torch.zeros(numel, dtype=plane.dtype, device=self.device)
-                self.streams.drain()  # A worker's stream may write it next.
+            if tier is Tier.DEVICE:
+                memory = torch.zeros(numel, dtype=dtype, device=self.device)
             else:
-                if (key := (whole, plane.role, lock)) not in self._arenas:
-                    self._arenas[key] = Arena(partial(self.team.map_shared if whole else map_memory, lock=lock))
-                memory = self._arenas[key].take(numel * plane.dtype.itemsize).view(plane.dtype)
-            plane.whole = memory if whole else None
-            plane.shard = memory[plane.layout.shard(self.team.rank).slice] if whole else memory
+                if (key := (whole, plane.role)) not in self._arenas:
+                    self._arenas[key] = host.Arena(partial(self._map, shared=whole))
+                memory = self._arenas[key].take(numel * dtype.itemsize).view(dtype)
+            shard = memory[layout.shard(self.team.rank).slice] if whole else memory
+            if values is not None:
+                shard.copy_(values)
+        if tier is Tier.DEVICE:
+            self.streams.drain("a worker uses new memory")
+        plane.tier, plane.receipt, plane.shard, plane.whole = tier, receipt, shard, memory if whole else None
+        self.changes += 1
+
+    def _map(self, nbytes: int, shared: bool) -> Tensor:
+        memory = self.team.map_shared(nbytes) if shared else host.map_memory(nbytes)
+        if self.device.type == "cuda" and not self.closed:
+            ranks = self.team.node if shared else [self.team.rank]
+            self._toucher.touch(memory.tensor_split(len(ranks))[ranks.index(self.team.rank)])
+            if shared:  # Each rank's part is to be near its own GPU, and locking would fault in the others' too.
+                self.team.meet("the locking of shared memory")
+            host.lock(memory)
+        return memory
 
     def begin_change(self, what: str, value: object = None) -> list:
         """Meet once this rank's device has stopped reading. After that, planes may be overwritten."""
-        self.streams.drain()
+        self.streams.drain(what)
         return self.team.meet(what, value)
+
+    def change_now(self, launch: Callable[[], object], written: Sequence[Plane]) -> None:
+        """As `submit`, for planes on the device and work on its current stream, which orders this rank's reads."""
+        launch()
+        if self.team.size > 1:
+            self.submit(self.streams.mark(), written, written[0].layout.whole)
+        for plane in written:
+            self.on_change(plane)
 
     def submit(
         self, job: Callable[[], object], written: Iterable[Plane], span: Span, read: Iterable[Plane] = ()
@@ -214,27 +308,35 @@ class Store:
         """Stop all change and leave the device. Only if the ranks close `together` may they exchange anything."""
         self.closed = True
         self.pipeline.close(wait=together)
+        self._toucher.close()
         self.on_change = lambda plane: None
         if together:
             planes = dict(self._planes)
-            for number in sorted(set.intersection(*self.begin_change("teardown", set(planes)))):
-                self._retire(planes[number])
-            if self.team.one_node and not self.team.why_no_sharing:
+            numbers = sorted(set.intersection(*self.begin_change("teardown", set(planes))))
+            weights_first = sorted((planes[n] for n in numbers), key=lambda plane: plane.role is not Role.WEIGHTS)
+            self._arenas.clear()  # Those are for the running store's memory, which is locked.
+            self.ledger.limits[Tier.HOST] = sys.maxsize
+            retired = [self._retire(plane) for plane in weights_first]
+            if all(retired) and self._can_share(Role.STATE):
                 self.team.dismiss_deputy()  # Every plane is in shared memory now.
         self._arenas.clear()
 
-    def _retire(self, plane: Plane) -> None:
-        """Move a plane to the host, where each rank can read it alone if the ranks can share memory."""
-        is_weight = plane.role is Role.WEIGHTS
-        sharable = not self.team.why_no_sharing and (self.team.one_node or is_weight)
-        if plane.tier is Tier.HOST and (plane.whole is not None or not sharable):
-            return
-        plane.wait()
-        shard, plane.tier = plane.shard, Tier.HOST
-        self._place(plane, whole=sharable, lock=False)
-        plane.shard.copy_(shard)
-        plane.replicate(plane.layout.whole)
-        self.team.meet(f"moving the {plane.role.value} of {plane.name} to the host")
+    def _can_share(self, role: Role) -> bool:
+        return not self.team.why_no_sharing and (self.team.one_node or role is Role.WEIGHTS)
+
+    def _retire(self, plane: Plane) -> bool:
+        """Move a plane to the host if that has room, where each rank can read it alone if they can share memory."""
+        sharable, what = self._can_share(plane.role), f"moving the {plane.role.value} of {plane.name} to the host"
+        if plane.tier is Tier.HOST and plane.whole is not None:
+            return True
+        if not all(self.team.meet(what, plane.nbytes + _HOST_SPARE_BYTES < machine.free_host_bytes())):
+            return False
+        if sharable or plane.tier is Tier.DEVICE:
+            plane.wait()
+            self._place(plane, Tier.HOST, sharable, plane.shard)
+            plane.replicate(plane.layout.whole)
+        self.team.meet(what)
+        return True
 
 
 def _fingerprint(values: Tensor) -> tuple[int, int]:

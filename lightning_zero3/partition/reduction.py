@@ -15,6 +15,7 @@ from itertools import chain
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_zero3 import torch_private
 from lightning_zero3.ops.master import master_dtype
 from lightning_zero3.partition.chunk import Chunk, Slot
 from lightning_zero3.partition.gradients import Accumulators
@@ -134,7 +135,8 @@ class Round:
         self._waiting.pop(chunk, None)
         shard = self._store.streams.scratch(chunk.layout.shard_numel, dtype)
         real = shard.view(dtype.to_real()), bucket.view(dtype.to_real())
-        work = _reduce_scatter(*real, group=self._group, async_op=True)
+        with torch_private.profiler_range(f"zero3::reduce {chunk.name}"):
+            work = _reduce_scatter(*real, group=self._group, async_op=True)
         pieces = [(slot, shard[chunk.weight.piece(slot.span)[0].slice]) for slot in self._slots[chunk]]
         # The job holds `real` until it ends: NCCL lets go of its tensors when `wait` is called, not when it is done.
         self._accumulators.add_later(pieces, 1 / team.size, bucket.nbytes + shard.nbytes, lambda: (work.wait(), real))

@@ -55,10 +55,10 @@ class Team(Meetings):
             self._groups[key] = dist.new_group(ranks and list(ranks), self._timeout, backend)
         return self._groups[key]
 
-    def map_shared(self, nbytes: int, lock: bool = False) -> Tensor:
+    def map_shared(self, nbytes: int) -> Tensor:
         """Zeroed bytes that all the ranks of a node see. Collective."""
         if self.size == 1:
-            return map_memory(nbytes, lock=lock)
+            return map_memory(nbytes)
         what = f"sharing {nbytes:,} bytes"
         with open_nameless_file() as own:
             own.truncate(nbytes)
@@ -69,7 +69,7 @@ class Team(Meetings):
                 if os.stat(path).st_ino != inode:
                     raise OSError("the ranks are in different containers")
                 with open(path, "r+b") as leaders:
-                    memory = map_memory(nbytes, leaders.fileno(), lock)
+                    memory = map_memory(nbytes, leaders.fileno())
             except OSError as error:
                 problem = f"rank {self.rank} cannot open the memory of rank {self.node[0]}: {error}"
             problems = self.meet(what, problem)  # The leader's file stays open until all have mapped it.

@@ -30,11 +30,12 @@ class Watch:
     def wait(self, done: Callable[[float], bool], what: str) -> None:
         """Call `done`, which may block for the seconds that it is given, until it is true."""
         deadline = time.monotonic() + self._timeout_s
-        while not done(_CHECK_INTERVAL_S):
-            if (failure := self._failure_elsewhere()) and not done(0.001):
-                raise RuntimeError(f"Rank {self._rank} was waiting for {what}, but {failure}")
-            if time.monotonic() > deadline:
-                raise self._timed_out(what)
+        with torch_private.profiler_range(f"zero3::wait for {what}"):
+            while not done(_CHECK_INTERVAL_S):
+                if (failure := self._failure_elsewhere()) and not done(0.001):
+                    raise RuntimeError(f"Rank {self._rank} was waiting for {what}, but {failure}")
+                if time.monotonic() > deadline:
+                    raise self._timed_out(what)
 
     def result(self, future: futures.Future[T], what: str) -> T:
         if not future.done():

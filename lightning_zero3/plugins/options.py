@@ -8,12 +8,12 @@ from datetime import timedelta
 from decimal import Decimal
 from typing import TypeVar
 
-from lightning_zero3.partition.placement import Fetch, Options
+from lightning_zero3.partition.placement import Fetch, Options, Route
 from lightning_zero3.storage.tiers import Tier
 
 T = TypeVar("T")
 
-_TIERS = {"auto": Tier.HOST, "none": Tier.DEVICE, "cpu": Tier.HOST, "nvme": None}
+_TIERS = {"auto": None, "none": Tier.DEVICE, "cpu": Tier.HOST, "nvme": NotImplemented}
 _UNITS = {"": 1, "b": 1} | {
     f"{prefix}{suffix}": base**power
     for power, prefix in enumerate("kmgt", start=1)
@@ -31,6 +31,7 @@ def read_options(
     chunk_size: object,
     nvme_path: object,
     fetch: object,
+    update_route: object,
 ) -> Options:
     if nvme_path is not None:
         raise NotImplementedError(f"`nvme_path` is set, but {_NO_DISK}")
@@ -41,6 +42,7 @@ def read_options(
         host_bytes=_budget("host_memory", host_memory),
         chunk_bytes=read_size("chunk_size", chunk_size),
         fetch=read_choice("fetch", fetch, {way.value: way for way in Fetch}),
+        route=read_choice("update_route", update_route, {route.value: route for route in Route}),
     )
     if options.chunk_bytes == 0:
         raise ValueError(f'`chunk_size` must be positive, such as "32MB", but is {chunk_size!r}.')
@@ -48,6 +50,11 @@ def read_options(
         raise ValueError(
             '`fetch="shared"` reads weights from host memory, but `offload_parameters="none"` keeps them on the '
             'devices. Use `fetch="auto"`.'
+        )
+    if options.route is not Route.AUTO and options.state is Tier.DEVICE:
+        raise ValueError(
+            f'`update_route="{options.route.value}"` is for state in host memory, but `offload_optimizer="none"` '
+            'keeps it on the devices and updates it there. Use `update_route="auto"`.'
         )
     return options
 
@@ -81,8 +88,8 @@ def read_timeout(value: object) -> timedelta:
     return value
 
 
-def _tier(name: str, value: object) -> Tier:
-    if (tier := read_choice(name, value, _TIERS)) is None:
+def _tier(name: str, value: object) -> Tier | None:
+    if (tier := read_choice(name, value, _TIERS)) is NotImplemented:
         raise NotImplementedError(f'`{name}` is "nvme", but {_NO_DISK}')
     return tier
 

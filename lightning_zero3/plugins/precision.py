@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_zero3.optim import clipping
-from lightning_zero3.partition.partitioner import Partitioner
+from lightning_zero3.planning.planner import FixedPlanner
 from lightning_zero3.plugins.options import read_choice
 
 
@@ -34,31 +34,32 @@ class Zero3Precision(Precision):
         if scaler is not None and name != "16-mixed":
             raise ValueError(f'Only "16-mixed" uses a loss scaler, but `scaler` was given with {precision!r}.')
         self.precision, self.scaler = name, scaler
-        self._partitioner: Partitioner | None = None
+        self._planner: FixedPlanner | None = None
         if isinstance(self, HalfPrecision):
             HalfPrecision.__init__(self, name)
 
     @override
     def backward(self, tensor: Tensor, model: LightningModule, optimizer: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
-        with self._running().backward():  # The reduction ends here, so that `on_after_backward` sees its result.
+        planner = self._running()
+        with planner.backward(), planner.partitioner.backward():  # `on_after_backward` sees the reduction's result.
             super().backward(tensor, model, optimizer, *args, **kwargs)
 
     @override
     def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
-        clipping.clip_by_norm(self._running(), self.main_params(optimizer), clip_val)
+        clipping.clip_by_norm(self._running().partitioner, self.main_params(optimizer), clip_val)
 
     @override
     def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
-        clipping.clip_by_value(self._running(), self.main_params(optimizer), clip_val)
+        clipping.clip_by_value(self._running().partitioner, self.main_params(optimizer), clip_val)
 
     @override
     def teardown(self) -> None:
-        self._partitioner = None
+        self._planner = None
 
-    def _running(self) -> Partitioner:
-        if self._partitioner is None:
+    def _running(self) -> FixedPlanner:
+        if self._planner is None:
             raise RuntimeError('`Zero3Precision` only works inside a Trainer run with `strategy="zero3_offload"`.')
-        return self._partitioner
+        return self._planner
 
 
 class _Half(Zero3Precision, HalfPrecision):
@@ -113,6 +114,6 @@ def autocast_dtype(plugin: Precision) -> torch.dtype | None:
     return {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(plugin.precision)
 
 
-def connect(plugin: Precision, partitioner: Partitioner) -> None:
+def connect(plugin: Precision, planner: FixedPlanner) -> None:
     assert isinstance(plugin, Zero3Precision)
-    plugin._partitioner = partitioner
+    plugin._planner = planner

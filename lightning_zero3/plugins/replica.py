@@ -9,17 +9,17 @@ from torch import nn
 
 from lightning_zero3 import torch_private
 from lightning_zero3.partition.cache import Pass
-from lightning_zero3.partition.partitioner import Partitioner
+from lightning_zero3.planning.planner import FixedPlanner
 
 
 class Replica(nn.Module):
     """Tells the partitioner of each pass, and hands rank 0's buffers to the others exactly when DDP would."""
 
-    def __init__(self, partitioner: Partitioner, fitting: bool) -> None:
+    def __init__(self, planner: FixedPlanner, fitting: bool) -> None:
         super().__init__()
-        self.module = partitioner.module
+        self.module = planner.partitioner.module
         self.training = self.module.training
-        self._partitioner, self.fitting = partitioner, fitting
+        self._planner, self._partitioner, self.fitting = planner, planner.partitioner, fitting
         self._syncing = True
         self._buffers_due = fitting
 
@@ -31,7 +31,8 @@ class Replica(nn.Module):
                 self._partitioner.team.meet("the start of a training step")
         if self._buffers_due:
             self.broadcast_buffers()
-        with self._partitioner.running(Pass.FORWARD if training else Pass.EVALUATION):
+        kind = Pass.FORWARD if training else Pass.EVALUATION
+        with self._planner.batch((args, kwargs), training), self._partitioner.running(kind):
             output = self.module(*args, **kwargs)
         self._buffers_due = training and self._syncing and bool(getattr(self.module, "automatic_optimization", True))
         return output

@@ -13,6 +13,7 @@ from lightning.pytorch.accelerators import Accelerator, CPUAccelerator, CUDAAcce
 from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, Precision, TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 from torch.optim import Optimizer
@@ -25,6 +26,7 @@ from lightning_zero3.partition.construction import sharding_as_built
 from lightning_zero3.partition.partitioner import Partitioner
 from lightning_zero3.partition.team import Team
 from lightning_zero3.partition.tensor import ShardedTensor
+from lightning_zero3.planning.planner import FixedPlanner, planner_for
 from lightning_zero3.plugins.options import read_options, read_timeout
 from lightning_zero3.plugins.precision import autocast_dtype, connect, converted
 from lightning_zero3.plugins.replica import Replica
@@ -37,15 +39,19 @@ class Zero3Strategy(DDPStrategy):
     """ZeRO-3 with offload: trains what trains under "ddp", to the same numbers, in a fraction of the GPU memory.
 
     Args:
-        offload_parameters: Where the weights live: "cpu", or "none" for shards on the devices. "auto" means "cpu".
-        offload_optimizer: Where gradients and optimizer state live, and the update runs. The values are the same.
-        device_memory: The most to keep on each device, in bytes or as "40GB". By default, what is not offloaded
-            and a tenth of the free memory. With 0, only what the running operator needs.
+        offload_parameters: Where the weights live: "cpu", "none" for shards on the devices, or "auto" for the
+            devices as far as activations leave room.
+        offload_optimizer: Where gradients and optimizer state live. The values are the same.
+        device_memory: The most to keep on each device, in bytes or as "40GB". By default, what activations leave;
+            or, if neither offload is "auto", what is not offloaded and a tenth of the free memory. With 0, only
+            what the running operator needs.
         host_memory: The most to keep in each machine's memory, in bytes or as "40GB". By default, what is free.
         chunk_size: Parameters are packed into chunks of this size, which move as one.
         nvme_path: The folder for the disk tier, which this release refuses.
         fetch: How a rank gets the shards of the others: "shared" memory, "all_gather", or "auto" for shared
             wherever that is possible.
+        update_route: Where offloaded state is updated: on the "cpu", "streamed" through the device, or "auto" for
+            both at once, each as fast as it can.
         timeout: The longest that any rank waits for another, as a timedelta or in seconds.
         process_group_backend: As for `DDPStrategy`: "nccl" on GPUs and "gloo" on the CPU unless set.
         accelerator: Normally left to the Trainer.
@@ -67,6 +73,7 @@ class Zero3Strategy(DDPStrategy):
         chunk_size: int | float | str = "32MiB",
         nvme_path: str | Path | None = None,
         fetch: str = "auto",
+        update_route: str = "auto",
         timeout: int | float | timedelta | None = None,
         process_group_backend: str | None = None,
         accelerator: Accelerator | None = None,
@@ -76,10 +83,18 @@ class Zero3Strategy(DDPStrategy):
         precision_plugin: Precision | None = None,
     ) -> None:
         self._options = read_options(
-            offload_parameters, offload_optimizer, device_memory, host_memory, chunk_size, nvme_path, fetch
+            offload_parameters,
+            offload_optimizer,
+            device_memory,
+            host_memory,
+            chunk_size,
+            nvme_path,
+            fetch,
+            update_route,
         )
         self._wait_limit = torch.distributed.default_pg_timeout if timeout is None else read_timeout(timeout)
         self._partitioner: Partitioner | None = None
+        self._planner: FixedPlanner | None = None
         self._offloaded: dict[int, OffloadOptimizer] = {}
         self._masters: Mapping[str, Tensor] = {}  # Kept between runs, like the optimizers.
         self._team: Team | None = None  # Kept too: what is left sharded may still be asked for.
@@ -140,9 +155,10 @@ class Zero3Strategy(DDPStrategy):
             self.model, self._options, self._join_team(), self.root_device, autocast
         )
         partitioner.adopt(everywhere=True)
-        connect(self.precision_plugin, partitioner)
         self.model_to_device()  # Only buffers move: the parameters show that device already.
-        self.model = replica = Replica(partitioner, fitting)
+        planner = self._planner = planner_for(partitioner, rank_zero_info, fitting)
+        connect(self.precision_plugin, planner)
+        self.model = replica = Replica(planner, fitting)
         replica.broadcast_buffers()
 
         if fitting:
@@ -151,7 +167,7 @@ class Zero3Strategy(DDPStrategy):
             self.setup_optimizers(trainer)
             sums = self.world_size > 1 or trainer.accumulate_grad_batches > 1
             needs = sum((offloaded.needs(sums) for offloaded in self._offloaded.values()), Counter[Role]())
-            partitioner.store.ledger.require(self._options.state, needs)
+            partitioner.store.require(Role.STATE, needs)
         self.setup_precision_plugin()
 
     @override
@@ -239,6 +255,9 @@ class Zero3Strategy(DDPStrategy):
     @override
     def teardown(self) -> None:
         together, self._failed = not self._failed or self.world_size == 1, False
+        planner, self._planner = self._planner, None
+        if planner is not None:
+            planner.close()
         self._masters = self._all_masters()
         partitioner, self._partitioner = self._partitioner, None
         while self._offloaded:
@@ -268,15 +287,14 @@ class Zero3Strategy(DDPStrategy):
             self._team.meet(f"{collective} of Lightning's")
 
     def _attach_optimizers(self) -> None:
-        partitioner = self._partitioner
-        if partitioner is None or not isinstance(self.model, Replica) or not self.model.fitting:
+        if self._planner is None or not isinstance(self.model, Replica) or not self.model.fitting:
             return
         present = {id(optimizer): optimizer for optimizer in self.optimizers}
         for key in self._offloaded.keys() - present.keys():
             self._offloaded.pop(key).detach()
         for key, optimizer in present.items():
             if key not in self._offloaded:
-                self._offloaded[key] = OffloadOptimizer(optimizer, partitioner)
+                self._offloaded[key] = OffloadOptimizer(optimizer, self._planner)
 
     def _all_masters(self) -> Mapping[str, Tensor]:
         return {**self._masters, **(self._partitioner.masters() if self._partitioner else {})}

@@ -8,7 +8,8 @@ import mmap
 import os
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from typing import IO
@@ -27,10 +28,11 @@ _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_locked: set[int] = set()
 
 
-def map_memory(nbytes: int, descriptor: int | None = None, lock: bool = False) -> Tensor:
-    """Bytes of this process's own, or those of an open file. `lock` makes them reachable by the GPU's copy engines.
+def map_memory(nbytes: int, descriptor: int | None = None) -> Tensor:
+    """Bytes of this process's own, or those of an open file.
 
     Forked children do not get them: after a fork (DataLoader workers), every page we rewrote would be copied.
     """
@@ -48,10 +50,7 @@ def map_memory(nbytes: int, descriptor: int | None = None, lock: bool = False) -
     buffer = (ctypes.c_uint8 * nbytes).from_address(address)
     with torch.inference_mode(False):
         memory = torch.frombuffer(buffer, dtype=torch.uint8)
-    if lock and descriptor is None:
-        memory.zero_()  # torch's threads fault the pages in faster than the driver's one.
-    locked = address if lock and _lock(address, nbytes) else None
-    weakref.finalize(buffer, _unmap, os.getpid(), base, length, locked).atexit = False
+    weakref.finalize(buffer, _unmap, os.getpid(), base, length, address).atexit = False
     return memory
 
 
@@ -63,8 +62,10 @@ def open_nameless_file() -> IO[bytes]:
     return open(descriptor, "r+b")
 
 
-def _lock(address: int, nbytes: int) -> bool:
-    if int(torch.cuda.cudart().cudaHostRegister(address, nbytes, 0)) == 0:
+def lock(memory: Tensor) -> bool:
+    """Make all of a mapping reachable by the GPU's copy engines, for as long as it lives."""
+    if int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, 0)) == 0:
+        _locked.add(memory.data_ptr())
         return True
     with suppress(RuntimeError):  # The failure is left as CUDA's last error, for the next launch to raise.
         torch.ones(1, device="cuda")
@@ -81,10 +82,11 @@ def _warn_unlocked() -> None:
     )
 
 
-def _unmap(owner_pid: int, base: int, length: int, locked: int | None) -> None:
+def _unmap(owner_pid: int, base: int, length: int, address: int) -> None:
     if os.getpid() == owner_pid:
-        if locked is not None:
-            torch.cuda.cudart().cudaHostUnregister(locked)
+        if address in _locked:
+            _locked.remove(address)
+            torch.cuda.cudart().cudaHostUnregister(address)
         _libc.munmap(base, length)
 
 
@@ -92,6 +94,22 @@ def return_freed_memory() -> None:
     """Hand the heap's free pages back to the system. glibc otherwise keeps the place of tensors that are gone."""
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)
+
+
+class PageToucher:
+    """Faults new pages in: much faster than the driver's one thread, and on the NUMA node of `cpus`."""
+
+    def __init__(self, cpus: Collection[int], threads: int) -> None:
+        self._threads = threads
+        self._pool = ThreadPoolExecutor(threads, "zero3-pages", os.sched_setaffinity, (0, cpus))
+
+    def touch(self, memory: Tensor) -> None:
+        pages = memory.numpy()[:: mmap.PAGESIZE]
+        part = max(1, -(-memory.nbytes // _HUGE_PAGE_BYTES // self._threads)) * _HUGE_PAGE_BYTES // mmap.PAGESIZE
+        list(self._pool.map(lambda start: pages[start : start + part].fill(0), range(0, len(pages), part)))
+
+    def close(self) -> None:
+        self._pool.shutdown()
 
 
 class Arena:

@@ -4,13 +4,15 @@ import math
 import os
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
+PCI_DEVICES = Path("/sys/bus/pci/devices")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
@@ -47,6 +49,38 @@ def cpu_quota() -> float:
 
 def own_cpus() -> set[int]:
     return os.sched_getaffinity(0)
+
+
+def cpus_near(device: torch.device) -> set[int]:
+    """Those of the GPU's NUMA node. Empty if that is not known."""
+    if device.type == "cuda":
+        card: Any = torch.cuda.get_device_properties(device)
+        return read_cpu_list(f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0")
+    return set()
+
+
+def read_cpu_list(pci_address: str) -> set[int]:
+    with suppress(OSError, ValueError):
+        ranges = [part.split("-") for part in (PCI_DEVICES / pci_address / "local_cpulist").read_text().split(",")]
+        return {cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1)}
+    return set()
+
+
+def follow_devices(allowed_by_rank: Sequence[set[int]], near_by_rank: Sequence[set[int]]) -> Sequence[set[int]]:
+    """Each rank's CPUs: those near its GPU, unless that would idle others and their memory's bandwidth."""
+    narrowed = [allowed & near for allowed, near in zip(allowed_by_rank, near_by_rank, strict=True)]
+    return narrowed if all(narrowed) and set.union(*narrowed) == set.union(*allowed_by_rank) else allowed_by_rank
+
+
+@contextmanager
+def running_on(cpus: Collection[int]) -> Iterator[None]:
+    """Threads that are started meanwhile stay on those CPUs."""
+    before = own_cpus()
+    os.sched_setaffinity(0, cpus)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
 
 
 def fair_threads(cpus: Collection[int], cpus_by_rank: Sequence[Collection[int]], quota: float) -> int:

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lightning_zero3 import torch_private
 from lightning_zero3.storage.host import map_memory, return_freed_memory
 
 # On the CPU, gradients come from glibc's heap, where small survivors keep the freed blocks from being
@@ -89,10 +90,11 @@ class Streams:
         event.record(self._outward)
         return event.synchronize
 
-    def drain(self) -> None:
+    def drain(self, why: str) -> None:
         """Block until the device is idle, which is when host memory that it reads or writes may be touched."""
         if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
+            with torch_private.profiler_range(f"zero3::wait for the device, before {why}"):
+                torch.cuda.synchronize(self.device)
 
     def _copy(self, stream: torch.Stream | None, target: Tensor, source: Tensor) -> Transfer:
         if stream is None:

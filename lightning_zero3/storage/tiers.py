@@ -26,6 +26,10 @@ def format_bytes(nbytes: float) -> str:
     return f"{nbytes:.0f} bytes"
 
 
+class Receipt:
+    pass
+
+
 class Ledger:
     """Bytes in use, by tier and role: on this rank's device, and on the host for all the ranks of this machine."""
 
@@ -36,24 +40,29 @@ class Ledger:
     def free(self, tier: Tier) -> int:
         return self.limits[tier] - self.used[tier].total()
 
-    def require(self, tier: Tier, more: Counter[Role]) -> None:
-        """Raise unless `tier` has room for that many more bytes."""
-        if more.total() <= self.free(tier):
+    def require(self, tier: Tier, more: Counter[Role], elsewhere_bytes: int = 0) -> None:
+        """Raise unless `tier` has room for that many more bytes, less those that can go to the device instead."""
+        if more.total() <= self.free(tier) + elsewhere_bytes:
             return
         needs = self.used[tier] + more
         parts = ", ".join(f"{format_bytes(needs[role])} of {role.value}" for role in Role if needs[role])
         remedy = {
             Tier.DEVICE: 'Set `offload_optimizer` and `offload_parameters` to "cpu", or use more devices.',
-            Tier.HOST: 'Freeze some parameters, or keep part on the GPUs with `offload_parameters="none"`.',
+            Tier.HOST: 'Freeze some parameters, or keep part on the GPUs with `"auto"` for the offloads.',
         }
+        overflow = elsewhere_bytes and (
+            f"The devices can take only {format_bytes(elsewhere_bytes)} of it. Freeze some parameters, or use a "
+            "16-bit precision, an optimizer with less state or more machines."
+        )
         raise MemoryError(
             f"The model needs {format_bytes(needs.total())} of {tier.value} memory ({parts}), but only "
             f"{format_bytes(self.limits[tier])} may be used: that is `{tier.value}_memory`, or what was free if it is "
-            f"not set. {remedy[tier]}"
+            f"not set. {overflow or remedy[tier]}"
         )
 
-    def charge(self, owner: object, tier: Tier, role: Role, nbytes: int) -> None:
-        """Count `nbytes` for as long as `owner` lives."""
+    def charge(self, tier: Tier, role: Role, nbytes: int) -> Receipt:
+        """Count `nbytes` for as long as the receipt lives."""
         self.require(tier, Counter({role: nbytes}))
         self.used[tier][role] += nbytes
-        weakref.finalize(owner, self.used[tier].subtract, {role: nbytes}).atexit = False
+        weakref.finalize(receipt := Receipt(), self.used[tier].subtract, {role: nbytes}).atexit = False
+        return receipt

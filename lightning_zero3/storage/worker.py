@@ -1,6 +1,7 @@
 """A thread that runs jobs in order, behind the training loop."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -14,9 +15,10 @@ T = TypeVar("T")
 class Worker:
     """A job's future is done only when its work on the device is too. After one job fails, all later ones do."""
 
-    def __init__(self, name: str, device: torch.device) -> None:
+    def __init__(self, name: str, device: torch.device, cpus: Collection[int] = ()) -> None:
+        """It runs on `cpus`, if any are given."""
         self._device = device
-        self._thread = ThreadPoolExecutor(1, f"zero3-{name}", use_own_stream, (device,))
+        self._thread = ThreadPoolExecutor(1, f"zero3-{name}", _prepare_thread, (device, cpus))
         self._failure: BaseException | None = None
 
     def submit(self, job: Callable[[], T], then: Callable[[], None] = lambda: None) -> Future[T]:
@@ -39,3 +41,9 @@ class Worker:
             self._failure = error
             raise
         return result
+
+
+def _prepare_thread(device: torch.device, cpus: Collection[int]) -> None:
+    use_own_stream(device)
+    if cpus:
+        os.sched_setaffinity(0, cpus)

@@ -2,11 +2,12 @@
 
 from functools import partial
 
+import lion_pytorch
 import pytest
 import torch
 from torch import optim
 
-from lightning_zero3.optim.adam import FusedAdam
+from lightning_zero3.optim.fused import FusedStep
 from lightning_zero3.partition.tensor import ShardedTensor
 from tests.oracle import (
     CROWDED,
@@ -43,6 +44,12 @@ def two_groups(parameters):
     return optim.AdamW(groups, 0.01, eps=1e-2)
 
 
+def groups_with_different_state(parameters):
+    first, second, *others = parameters
+    groups = [{"params": [first], "momentum": 0.5}, {"params": [second], "centered": True}, {"params": others}]
+    return optim.RMSprop(groups, 0.01, eps=1e-2)
+
+
 OPTIMIZERS = {
     "adam with l2": partial(optim.Adam, lr=0.02, eps=1e-2, weight_decay=0.1),
     "adamw, fused=True": partial(optim.AdamW, lr=0.02, eps=1e-2, fused=True),
@@ -51,6 +58,11 @@ OPTIMIZERS = {
     "sgd": partial(optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.01),
     "sgd, fused=True": partial(optim.SGD, lr=0.1, momentum=0.9, fused=True),
     "adagrad": partial(optim.Adagrad, lr=0.05, initial_accumulator_value=0.125),
+    "sgd without momentum": partial(optim.SGD, lr=0.1, maximize=True),
+    "sgd, dampened": partial(optim.SGD, lr=0.1, momentum=0.9, dampening=0.5),
+    "rmsprop": partial(optim.RMSprop, lr=0.01, eps=1e-2, momentum=0.5, centered=True),
+    "groups with different state": groups_with_different_state,
+    "lion": partial(lion_pytorch.Lion, lr=0.01, weight_decay=0.1),
     "nadam, foreach": partial(optim.NAdam, lr=0.02, eps=1e-2, foreach=True),
     "adafactor": partial(optim.Adafactor, lr=0.05),
     "third party": Signum,
@@ -163,14 +175,17 @@ def test_small_updates_survive_edits_and_later_fits(ranks):
 def _kinds_of_state(name):
     model, fused_steps = Optimized(OPTIMIZERS[name]), []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(FusedAdam, "_update", lambda *args, real=FusedAdam._update: fused_steps.append(real(*args)))
+        patch.setattr(FusedStep, "_update", lambda *args, real=FusedStep._update: fused_steps.append(real(*args)))
         (trainer := make_trainer({}, max_epochs=1)).fit(model)
     state = trainer.optimizers[0].state[model.net[0].weight]
     return len(fused_steps), {isinstance(value, ShardedTensor) for value in state.values() if value.ndim}
 
 
-@pytest.mark.parametrize(("name", "fused_steps"), [("adam with l2", 5), ("sgd", 0), ("adagrad", 0), ("third party", 0)])
-def test_state_is_sharded_and_only_adam_is_fused(ranks, name, fused_steps):
+@pytest.mark.parametrize(
+    ("name", "fused_steps"),
+    [("adam with l2", 5), ("sgd", 5), ("adagrad", 5), ("lion", 5), ("nadam, foreach", 0), ("third party", 0)],
+)
+def test_state_is_sharded_and_known_classes_are_fused(ranks, name, fused_steps):
     assert ranks(2).run(_kinds_of_state, name) == [(fused_steps, {True})] * 2
 
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from lightning_zero3.ops.native import NativeKernels
 from lightning_zero3.partition.team import Team
-from tests.oracle import DDP, STARVED, WIDTH, Program, assert_same, make_trainer, observe
+from tests.oracle import DDP, OFFLOADED, STARVED, WIDTH, Program, assert_same, make_trainer, observe
 from tests.ranks import DEVICE
 
 
@@ -97,7 +97,7 @@ class ClearsAlone(Program):
 
 class StepsItsOwnShare(Program):
     def configure_optimizers(self):
-        return torch.optim.RMSprop([self.net[2 * self.global_rank].weight])
+        return torch.optim.RAdam([self.net[2 * self.global_rank].weight])
 
 
 class BroadcastsALoneWrite(WritesAlone):
@@ -196,8 +196,12 @@ def _refusal(program, options):
 @pytest.mark.parametrize(
     ("program", "options", "cause"),
     [
-        (Large, {"host_memory": "500kB"}, "needs 1.0 MB of host memory (1.0 MB of weights), but only 500.0 kB"),
-        (Large, {"host_memory": "3MB"}, "1.0 MB of gradients, 2.0 MB of optimizer state), but only 3.0 MB"),
+        (
+            Large,
+            OFFLOADED | {"host_memory": "500kB"},
+            "needs 1.0 MB of host memory (1.0 MB of weights), but only 500.0 kB",
+        ),
+        (Large, OFFLOADED | {"host_memory": "3MB"}, "1.0 MB of gradients, 2.0 MB of optimizer state), but only 3.0 MB"),
         (Large, {"offload_optimizer": "none", "device_memory": 0}, "3.0 MB of device memory"),
         (SharesMemory, {}, "net.0.weight and twin share memory"),
         (KeepsAView, {}, "transposed shares memory with the parameter net.0.weight"),

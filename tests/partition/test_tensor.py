@@ -14,7 +14,7 @@ from torch import nn
 
 from lightning_zero3.partition.cache import Pass
 from lightning_zero3.partition.partitioner import Partitioner
-from lightning_zero3.partition.placement import Fetch, Options
+from lightning_zero3.partition.placement import Fetch, Options, Route
 from lightning_zero3.partition.plane import Plane
 from lightning_zero3.partition.team import Team
 from lightning_zero3.partition.tensor import ShardedTensor
@@ -24,7 +24,7 @@ from tests.ranks import DEVICE
 
 @contextmanager
 def sharded(module, device_bytes=0, chunk_bytes=1, autocast=None):
-    options = Options(Tier.HOST, Tier.HOST, device_bytes, None, chunk_bytes, Fetch.AUTO)
+    options = Options(Tier.HOST, Tier.HOST, device_bytes, None, chunk_bytes, Fetch.AUTO, Route.CPU)
     partitioner = Partitioner(module, options, Team(0, 1, 0, timedelta(seconds=30)), DEVICE, autocast)
     partitioner.adopt(everywhere=True)
     yield partitioner
@@ -164,8 +164,9 @@ def test_the_cache_keeps_to_its_budget_and_prefetches_what_it_learned(fetches):
                 for index in order:
                     fetches.clear()
                     layers[index](inputs)
-                    misses += any(plane.name == f"{index}.weight" for plane, _ in fetches)
-        assert misses == 1 and 0 < partitioner.cache.peak_bytes <= 2048
+                    misses += any(f"({index}.weight)" in plane.name for plane, _ in fetches)
+                    assert 0 < partitioner.cache.nbytes <= 2048
+        assert misses == 1
 
 
 def test_teardown_gives_the_same_objects_back_and_frees_the_shards():

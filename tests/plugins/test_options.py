@@ -23,7 +23,9 @@ def test_binary_units_and_zero():
 
 def test_choices_ignore_case_and_spaces():
     typed = Zero3Strategy(offload_parameters=" CPU", offload_optimizer="None", fetch="All_Gather", host_memory="Auto")
-    assert typed._options == Zero3Strategy(offload_optimizer="none", fetch="all_gather")._options
+    assert (
+        typed._options == Zero3Strategy(offload_parameters="cpu", offload_optimizer="none", fetch="all_gather")._options
+    )
 
 
 def test_a_timeout_in_seconds():
@@ -38,6 +40,8 @@ def test_a_timeout_in_seconds():
         ({"offload_optimizer": True}, ValueError, "`offload_optimizer` must be one of 'auto', 'none', 'cpu'"),
         ({"fetch": "allgather"}, ValueError, "Did you mean 'all_gather'"),
         ({"fetch": "shared", "offload_parameters": "none"}, ValueError, "keeps them on the devices"),
+        ({"update_route": "stream"}, ValueError, "Did you mean 'streamed'"),
+        ({"update_route": "cpu", "offload_optimizer": "none"}, ValueError, "is for state in host memory"),
         ({"device_memory": "40 gigs"}, ValueError, "`device_memory` must be a number of bytes"),
         ({"device_memory": "1,5GB"}, ValueError, "`device_memory` must be a number of bytes"),
         ({"device_memory": -1}, ValueError, "`device_memory` must be"),

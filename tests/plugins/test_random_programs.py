@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from tests.oracle import make_trainer, random_delays
+from tests.planning.gauges import RestlessCard, planning_on
 from tests.ranks import DEVICE
 
 BATCHES = 6
@@ -70,13 +71,15 @@ class Recipe:
     def draw(cls, seed):
         rng = random.Random(f"recipe {seed}")
         options = {
-            "offload_parameters": rng.choice(["cpu", "cpu", "none"]),
-            "offload_optimizer": rng.choice(["cpu", "cpu", "none"]),
+            "offload_parameters": rng.choice(["cpu", "auto", "auto", "none"]),
+            "offload_optimizer": rng.choice(["cpu", "auto", "auto", "none"]),
             "fetch": rng.choice(["auto", "auto", "all_gather"]),
             "chunk_size": rng.choice([1, 300, 1000, 5000, 10**6]),
         }
         if "none" not in options.values():
             options["device_memory"] = rng.choice([0, 2000, 10_000, None])
+        if options["offload_optimizer"] != "none":
+            options["update_route"] = rng.choice(["auto", "auto", "streamed"])
         clip, by = rng.choice([(None, "norm"), (0.1, "norm"), (0.02, "value")])
         return cls(rng.choice(OPTIMIZERS), rng.choice([1, 1, 2, 3]), clip, by, options)
 
@@ -116,7 +119,7 @@ def _check(seeds, size):
         recipe = Recipe.draw(seed)
         model = Driver(seed, recipe)
         settings = {"gradient_clip_val": recipe.clip, "gradient_clip_algorithm": recipe.by, "max_epochs": 1}
-        with random_delays():
+        with random_delays(), planning_on(RestlessCard(20_000)):
             trainer = make_trainer(recipe.options, accumulate_grad_batches=recipe.accumulate, **settings)
             trainer.fit(model, DataLoader(range(BATCHES * size)))
         print(seed, recipe)  # Shown if this one fails.

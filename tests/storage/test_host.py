@@ -37,8 +37,8 @@ def test_small_requests_share_a_mapping_without_overlap():
 
 @needs_gpu
 def test_memory_that_cannot_be_locked_still_works_with_a_warning():
-    memory = host.map_memory(1 << 20, lock=True).fill_(3)
-    assert memory.is_pinned()
+    memory = host.map_memory(1 << 20).fill_(3)
+    assert host.lock(memory) and memory.is_pinned()
     with pytest.warns(UserWarning, match="could not be page-locked"):
-        assert not host._lock(memory.data_ptr(), len(memory))  # Locking twice fails as a low limit does.
+        assert not host.lock(memory)  # Locking twice fails as a low limit does.
     assert torch.equal(memory.cuda() + 1, torch.full_like(memory, 4, device="cuda"))

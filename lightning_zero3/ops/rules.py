@@ -1,0 +1,125 @@
+"""The fused optimizers: their hyperparameters, and the constants that one step's kernel gets.
+
+Note [The kernel frame]
+Every optimizer's kernel is the same loop around one rule:
+
+    grad = clamp(grad * grad_scale, grad_bound) + weight * l2
+    weight = weight * shrink - rule(grad, state, *constants)
+
+The rule also advances up to three tensors of state. One that is None reads as zero and is not stored. Each rule is
+written three times under the same names: in reference.py, in gpu.py and in csrc/rules.h.
+"""
+
+import math
+from typing import NamedTuple, Protocol
+
+MOST_STATES, MOST_CONSTANTS = 3, 6
+
+
+class Step(NamedTuple):
+    rule: str
+    constants: tuple[float, ...]
+    l2: float = 0.0
+    shrink: float = 1.0
+    grad_scale: float = 1.0
+    grad_bound: float = math.inf
+
+    @property
+    def numbers(self) -> tuple[float, ...]:
+        """As a kernel takes them: the frame's four, then the rule's, padded."""
+        padding = (0.0,) * (MOST_CONSTANTS - len(self.constants))
+        return tuple(map(float, (self.grad_scale, self.grad_bound, self.l2, self.shrink, *self.constants, *padding)))
+
+
+class Hyperparameters(Protocol):
+    """Those of one parameter group."""
+
+    @property
+    def keys(self) -> tuple[str | None, ...]:
+        """The names of the rule's state in `optimizer.state`."""
+
+    def step(self, count: float) -> Step:
+        """The constants of step number `count`, which starts at 1."""
+
+
+class Adam(NamedTuple):
+    lr: float
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+    decoupled: bool
+
+    @property
+    def keys(self) -> tuple[str | None, ...]:
+        return "exp_avg", "exp_avg_sq"
+
+    def step(self, count: float) -> Step:
+        root_correction, step_size = (1 - self.beta2**count) ** -0.5, self.lr / (1 - self.beta1**count)
+        constants = 1 - self.beta1, self.beta2, 1 - self.beta2, root_correction, self.eps, step_size
+        if self.decoupled:
+            return Step("adam", constants, shrink=1 - self.lr * self.weight_decay)
+        return Step("adam", constants, l2=self.weight_decay)
+
+
+class Sgd(NamedTuple):
+    lr: float
+    momentum: float
+    dampening: float
+    weight_decay: float
+    nesterov: bool
+
+    @property
+    def keys(self) -> tuple[str | None, ...]:
+        return ("momentum_buffer" if self.momentum else None,)
+
+    def step(self, count: float) -> Step:
+        grad_share = 1 - self.dampening if self.momentum and count > 1 else 1.0  # The buffer starts as the gradient.
+        return Step("sgd", (self.momentum, grad_share, self.nesterov, self.lr), l2=self.weight_decay)
+
+
+class Adagrad(NamedTuple):
+    lr: float
+    lr_decay: float
+    eps: float
+    weight_decay: float
+
+    @property
+    def keys(self) -> tuple[str | None, ...]:
+        return ("sum",)
+
+    def step(self, count: float) -> Step:
+        return Step("adagrad", (self.eps, self.lr / (1 + (count - 1) * self.lr_decay)), l2=self.weight_decay)
+
+
+class RmsProp(NamedTuple):
+    lr: float
+    alpha: float
+    eps: float
+    momentum: float
+    weight_decay: float
+    centered: bool
+
+    @property
+    def keys(self) -> tuple[str | None, ...]:
+        return "square_avg", "momentum_buffer" if self.momentum else None, "grad_avg" if self.centered else None
+
+    def step(self, count: float) -> Step:
+        centering = 1 - self.alpha if self.centered else 0.0
+        constants = self.alpha, 1 - self.alpha, centering, self.eps, self.momentum, self.lr
+        return Step("rmsprop", constants, l2=self.weight_decay)
+
+
+class Lion(NamedTuple):
+    lr: float
+    beta1: float
+    beta2: float
+    weight_decay: float
+
+    @property
+    def keys(self) -> tuple[str | None, ...]:
+        return ("exp_avg",)
+
+    def step(self, count: float) -> Step:
+        constants = self.beta1, 1 - self.beta1, self.beta2, 1 - self.beta2, self.lr
+        return Step("lion", constants, shrink=1 - self.lr * self.weight_decay)

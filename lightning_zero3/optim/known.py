@@ -1,0 +1,70 @@
+"""The optimizer classes that run fused, and how to read their parameter groups.
+
+A subclass may do anything in its step, so only the classes themselves count. torch has no Lion, so those of two
+libraries are known by name, for as long as their groups have no option that we do not know.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch.optim import Optimizer
+
+from lightning_zero3.ops import rules
+from lightning_zero3.ops.rules import Hyperparameters
+
+Group = dict[str, Any]
+
+_LION_OPTIONS = {"lr", "betas", "weight_decay", "maximize", "foreach", "differentiable", "max_lr_snapshot"}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    read: Callable[[Any, Group], Hyperparameters | None]  # None for a group whose options no kernel covers.
+    counts_steps: bool = True  # Whether the state has a "step".
+
+
+def recipe_for(optimizer: Optimizer) -> Recipe | None:
+    return _RECIPES.get(f"{type(optimizer).__module__}.{type(optimizer).__qualname__}")
+
+
+def _numbers(group: Group, *names: str) -> Any:
+    """Floats, since a rate may be a tensor."""
+    return [float(number) for name in names for number in (group[name] if name == "betas" else [group[name]])]
+
+
+def _adam(_: Optimizer, group: Group) -> Hyperparameters | None:
+    numbers = _numbers(group, "lr", "betas", "eps", "weight_decay")
+    return None if group["amsgrad"] else rules.Adam._make([*numbers, group["decoupled_weight_decay"]])
+
+
+def _sgd(_: Optimizer, group: Group) -> Hyperparameters:
+    return rules.Sgd._make([*_numbers(group, "lr", "momentum", "dampening", "weight_decay"), group["nesterov"]])
+
+
+def _adagrad(_: Optimizer, group: Group) -> Hyperparameters:
+    return rules.Adagrad(*_numbers(group, "lr", "lr_decay", "eps", "weight_decay"))
+
+
+def _rmsprop(_: Optimizer, group: Group) -> Hyperparameters:
+    return rules.RmsProp._make([*_numbers(group, "lr", "alpha", "eps", "momentum", "weight_decay"), group["centered"]])
+
+
+def _lion(optimizer: Any, group: Group) -> Hyperparameters | None:
+    if any(group.get(option) for option in optimizer.defaults.keys() - _LION_OPTIONS):  # Such as timm's `caution`.
+        return None
+    lion = rules.Lion(*_numbers(group, "lr", "betas", "weight_decay"))
+    if getattr(optimizer, "decoupled_wd", False):
+        return lion._replace(weight_decay=lion.weight_decay / optimizer._init_lr)
+    return lion
+
+
+_RECIPES = {
+    "torch.optim.adam.Adam": Recipe(_adam),
+    "torch.optim.adamw.AdamW": Recipe(_adam),
+    "torch.optim.sgd.SGD": Recipe(_sgd, counts_steps=False),
+    "torch.optim.adagrad.Adagrad": Recipe(_adagrad),
+    "torch.optim.rmsprop.RMSprop": Recipe(_rmsprop),
+    "lion_pytorch.lion_pytorch.Lion": Recipe(_lion, counts_steps=False),
+    "timm.optim.lion.Lion": Recipe(_lion, counts_steps=False),
+}

@@ -1,0 +1,208 @@
+"""Runs each chunk's update where its state is: on the device, on the CPU, or streamed through the device.
+
+Note [Sharing the backlog]
+The CPU and the conveyor work off one backlog of offloaded chunks, in the order of the next forward pass. The CPU takes
+from the front. The conveyor takes tiles from just far enough behind that they are back when the CPU gets there, by
+the rates measured so far. So each does the share that its speed earns, and chunks still finish in order.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_zero3 import torch_private
+from lightning_zero3.ops import reference
+from lightning_zero3.ops.kernels import KernelSet
+from lightning_zero3.ops.master import Master, master_dtype
+from lightning_zero3.ops.rules import Step
+from lightning_zero3.partition.chunk import Chunk
+from lightning_zero3.partition.layout import Span
+from lightning_zero3.partition.partitioner import Partitioner
+from lightning_zero3.partition.placement import Route
+from lightning_zero3.partition.plane import HOST, Plane
+from lightning_zero3.storage.conveyor import LANES, Cargo, Load
+from lightning_zero3.storage.streams import staged
+from lightning_zero3.storage.tiers import TILE_NUMEL, Tier
+
+_CPU_TURN_NUMEL = 1 << 25  # About 7 ms: long against the Python between turns, and short against a step.
+_LEAST_CONVEYOR_BYTES = 32 << 20  # With smaller tiles, streaming takes more Python than it is worth.
+
+
+class Piece(NamedTuple):
+    """Elements of this rank's shard that take the same step."""
+
+    span: Span
+    state: tuple[Plane | None, ...]
+    step: Step
+
+
+@dataclass(eq=False)
+class Update:
+    chunk: Chunk
+    gradient: Plane
+    state: Sequence[Plane]
+    pieces: deque[Piece]  # Those that no route has taken yet.
+    under_way: int = field(default=0, init=False)  # Tiles on the conveyor.
+    only_streamed: bool = field(default=False, init=False)
+
+    @property
+    def written(self) -> list[Plane]:
+        return [*self.chunk.planes, *self.state]
+
+    def planes_of(self, piece: Piece) -> list[Plane]:
+        return [self.gradient, *self.chunk.planes, *filter(None, piece.state)]
+
+    def apply(self, kernels: KernelSet, piece: Piece, tensors: Sequence[Tensor]) -> None:
+        """`tensors` are as `planes_of` lists them."""
+        rest = iter(tensors[1:])
+        master = Master(*(next(rest) for _ in self.chunk.planes))
+        kernels.update(master, tensors[0], [next(rest) if plane else None for plane in piece.state], piece.step)
+
+
+@dataclass
+class Rate:
+    numel: int = 0
+    seconds: float = 0.0
+
+    @property
+    def per_second(self) -> float:
+        return self.numel / self.seconds if self.seconds else 0.0
+
+
+class Routes:
+    def __init__(self, partitioner: Partitioner) -> None:
+        self._partitioner, self._store, self._route = partitioner, partitioner.store, partitioner.options.route
+        self._backlog: deque[Update] = deque()
+        self._change = threading.Condition()  # Guards the backlog and its updates.
+        self._failure: BaseException | None = None
+        self.cpu, self.streamed = Rate(), Rate()
+        self._last_return = 0.0
+
+    def submit(self, update: Update) -> None:
+        """Start an update. Collective, and only after `Store.begin_change`."""
+        planes = [update.gradient, *update.written]
+        for plane in planes:  # Only the CPU's route queues behind earlier jobs by itself.
+            plane.wait()
+        if all(plane.tier is Tier.DEVICE for plane in planes):
+            self._store.change_now(partial(self._run_on_device, update), update.written)
+            return
+        state_is_on_device = all(plane.tier is Tier.DEVICE for plane in update.state or [update.gradient])
+        update.only_streamed = state_is_on_device or self._route is Route.STREAMED
+        streams = update.only_streamed or self._is_worth_streaming(update)
+        if streams:
+            self._partitioner.conveyor.prepare(self._partitioner.conveyor_bytes)
+        with self._change:
+            self._backlog.append(update)
+        self._store.submit(partial(self._finish, update), update.written, update.chunk.layout.whole, [update.gradient])
+        if streams:
+            self._partitioner.conveyor.run(self._next_load).add_done_callback(self._note_failure)
+
+    def _is_worth_streaming(self, update: Update) -> bool:
+        partitioner = self._partitioner
+        return (
+            self._route is Route.AUTO
+            and partitioner.conveyor_bytes >= _LEAST_CONVEYOR_BYTES
+            and self._kernels(update, partitioner.device) is not reference
+        )
+
+    def _kernels(self, update: Update, device: torch.device) -> KernelSet:
+        return self._partitioner.kernels.on(device, master_dtype(update.chunk.dtype))
+
+    def _run_on_device(self, update: Update) -> None:
+        with torch_private.profiler_range(f"zero3::update {update.chunk.name}"):
+            for piece in update.pieces:
+                self._run(update, piece, self._store.device)
+
+    def _run(self, update: Update, piece: Piece, device: torch.device) -> None:
+        kernels, planes = self._kernels(update, device), update.planes_of(piece)
+        if kernels is not reference and all(plane.shard.device == device for plane in planes):
+            update.apply(kernels, piece, [plane.shard[piece.span.slice] for plane in planes])
+            return
+        for tile in piece.span.tiles(TILE_NUMEL):  # They bound the staged copies, and the reference's temporaries.
+            gradient, *written = (plane.shard[tile.slice] for plane in planes)
+            with staged([gradient], device, write_back=False) as read, staged(written, device, write_back=True) as rest:
+                update.apply(kernels, piece, read + rest)
+
+    def _finish(self, update: Update) -> None:
+        """The pipeline's job: do on the CPU what the conveyor has not taken, and wait for what it has."""
+        with torch_private.profiler_range(f"zero3::update {update.chunk.name}"):
+            for piece in self._turns(update):
+                start = time.perf_counter()
+                self._run(update, piece, HOST)
+                self.cpu.numel += piece.span.numel
+                self.cpu.seconds += time.perf_counter() - start
+        with self._change:
+            if update.pieces or update.under_way:
+                with torch_private.profiler_range(f"zero3::wait for the streaming of {update.chunk.name}"):
+                    self._change.wait_for(lambda: self._failure or not (update.pieces or update.under_way))
+            self._backlog.remove(update)
+        if self._failure is not None:
+            raise self._failure
+
+    def _turns(self, update: Update) -> Iterator[Piece]:
+        while not update.only_streamed:
+            with self._change:
+                if not update.pieces:
+                    return
+                piece = _cut(update.pieces, 0, _CPU_TURN_NUMEL)
+            yield piece
+
+    def _next_load(self) -> Load | None:
+        """See Note [Sharing the backlog]."""
+        speed_ratio = self.cpu.per_second / self.streamed.per_second if self.streamed.seconds else 2.0
+        ahead_numel = 0  # What the CPU has to do before it needs the tile.
+        with self._change:
+            for update in self._backlog:
+                if not update.pieces:
+                    continue
+                planes = update.planes_of(update.pieces[-1])
+                away_bytes = sum(plane.dtype.itemsize for plane in planes if plane.tier is not Tier.DEVICE)
+                tile_numel = self._partitioner.conveyor.tile_numel(max(away_bytes, 1))
+                ahead_numel += sum(piece.span.numel for piece in update.pieces)
+                is_far_enough = ahead_numel > tile_numel * (1 + LANES * min(speed_ratio, 4))
+                if update.only_streamed or (is_far_enough and self._is_worth_streaming(update)):
+                    update.under_way += 1
+                    return self._load(update, _cut(update.pieces, -1, tile_numel))
+        return None
+
+    def _load(self, update: Update, piece: Piece) -> Load:
+        start = time.perf_counter()
+
+        def on_return() -> None:
+            with self._change:
+                now = time.perf_counter()
+                self.streamed.numel += piece.span.numel
+                self.streamed.seconds += now - max(start, self._last_return)  # Loads overlap.
+                self._last_return, update.under_way = now, update.under_way - 1
+                self._change.notify_all()
+
+        cargo = [
+            Cargo(plane.shard[piece.span.slice], plane.tier is not Tier.DEVICE, plane is not update.gradient)
+            for plane in update.planes_of(piece)
+        ]
+        return Load(cargo, partial(update.apply, self._kernels(update, self._store.device), piece), on_return)
+
+    def _note_failure(self, journey: Future[None]) -> None:
+        if journey.exception() is not None:
+            with self._change:
+                self._failure = journey.exception()
+                self._change.notify_all()
+
+
+def _cut(pieces: deque[Piece], end: int, most_numel: int) -> Piece:
+    """Take up to `most_numel` elements from the front (0) or the back (-1)."""
+    piece = pieces[end]
+    if piece.span.numel <= most_numel:
+        del pieces[end]
+        return piece
+    taken, left = piece.span.cut_front(most_numel) if end == 0 else piece.span.cut_back(most_numel)
+    pieces[end] = piece._replace(span=left)
+    return piece._replace(span=taken)

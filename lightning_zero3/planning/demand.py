@@ -1,0 +1,85 @@
+"""Learns how much device memory the user's program needs for itself: activations, and whatever else it holds. Pure."""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+Size = tuple[int, ...]
+
+_FIRST_PATIENCE_STEPS = 20
+_MOST_OBJECTS = 10_000  # A batch may refer to its whole dataset.
+
+
+class Demand:
+    """A peak counts for some steps after it was last reached, so that rare long batches do not cost speed forever."""
+
+    def __init__(self) -> None:
+        self._growths: defaultdict[Hashable, dict[Size, int]] = defaultdict(dict)  # Of memory, by stage and batch.
+        self._entry: tuple[dict[Size, int], Size] = {(): 0}, ()
+        self._level = self._guess = self._peak = self._earlier_peak = 0
+        self._steps, self._patience_steps = 0, _FIRST_PATIENCE_STEPS
+
+    @property
+    def nbytes(self) -> int:
+        return max(self._guess, self._peak, self._earlier_peak)
+
+    @property
+    def transient_bytes(self) -> int:
+        """The part that comes and goes."""
+        return max(0, self.nbytes - self._level)
+
+    def begin(self, stage: Hashable, size: Size, level: int) -> bool:
+        """A batch starts with `level` bytes in use. Say whether one at least as large has been measured."""
+        growths, self._level, self._guess = self._growths[stage], level, 0
+        covering = [known for known in growths if _ratio(size, known) <= 1]
+        if covering:
+            size = min(covering, key=growths.__getitem__)
+        else:  # Erring on the high side costs one slow step, and compiled code cannot retry an allocation.
+            self._guess = level + int(min((n * _ratio(size, known) for known, n in growths.items()), default=0))
+            growths[size] = 0
+        self._entry, self._peak = (growths, size), max(self._peak, level + growths[size])
+        return bool(covering)
+
+    def observe(self, nbytes: int, by_batch: bool) -> None:
+        """That much was in use, during the batch or in a hook after it."""
+        self._peak = max(self._peak, nbytes)
+        if by_batch:
+            growths, size = self._entry
+            growths[size] = max(growths[size], nbytes - self._level)
+
+    def end_step(self) -> None:
+        self._guess, self._steps = 0, self._steps + 1
+        if self._steps > self._patience_steps:
+            self._steps, self._earlier_peak, self._peak = 0, self._peak, 0
+
+    def grow_patient(self) -> None:
+        """Call when forgetting a peak has cost a round trip of state, so that a recurring one stops doing so."""
+        self._patience_steps *= 2
+
+
+def size_of(batch: Any) -> Size:
+    """Its elements, and its longest extent on each of the first axes: attention grows faster than the tokens do."""
+    shapes = list(_shapes(batch))
+    longest = (max((shape[axis] for shape in shapes if len(shape) > axis), default=0) for axis in range(3))
+    return sum(map(math.prod, shapes)), *longest
+
+
+def _shapes(batch: Any) -> Iterator[Size]:
+    waiting, budget = deque([batch]), _MOST_OBJECTS
+    while waiting and (budget := budget - 1):
+        item = waiting.popleft()
+        if getattr(item, "is_nested", False) is True:
+            yield (item.numel(),)
+        elif hasattr(type(item), "shape") and isinstance(item.shape, tuple):
+            yield tuple(item.shape)
+        elif isinstance(item, str | bytes) or (isinstance(item, list) and item and isinstance(item[0], int | float)):
+            yield (len(item),)
+        elif isinstance(item, Mapping | list | tuple):
+            waiting.extend(item.values() if isinstance(item, Mapping) else item[:budget])
+        elif not isinstance(item, Iterator) and not callable(item):
+            waiting.extend(getattr(item, "__dict__", {}).values())
+
+
+def _ratio(size: Size, known: Size) -> float:
+    return max(ours / max(theirs, 1) if ours > theirs else 1 for ours, theirs in zip(size, known, strict=True))

@@ -1,0 +1,105 @@
+"""Moves bundles between the device and the host. Each rank does so alone: only planes that no other maps can move."""
+
+from collections.abc import Mapping
+
+from lightning_zero3.partition.cache import Pass
+from lightning_zero3.partition.partitioner import Partitioner
+from lightning_zero3.partition.plane import Bundle, Plane
+from lightning_zero3.planning.plan import Claim, count_kept
+from lightning_zero3.storage import machine
+from lightning_zero3.storage.gauge import Gauge
+from lightning_zero3.storage.tiers import Role, Tier
+
+_HOST_SPARE_SHARE = 0.03  # Of the host's budget, for the rest of the process to grow into.
+
+
+class Mover:
+    def __init__(self, partitioner: Partitioner, gauge: Gauge) -> None:
+        self._partitioner, self._store, self._gauge = partitioner, partitioner.store, gauge
+
+    @property
+    def device_bytes(self) -> int:
+        """Of all planes on the device, whether or not they can move."""
+        return self._store.ledger.used[Tier.DEVICE].total()
+
+    @property
+    def host_room_bytes(self) -> int:
+        """What this rank may still move to the host."""
+        ledger = self._store.ledger
+        room = min(ledger.free(Tier.HOST), machine.free_host_bytes()) - _HOST_SPARE_SHARE * ledger.limits[Tier.HOST]
+        return int(room) // len(self._store.team.node)
+
+    def arrange(self, room_bytes: int, promised: Mapping[Bundle, int], accumulating: bool) -> None:
+        """Fill `room_bytes` of the device, counting the `promised` bytes of planes that are about to be made."""
+        if (state_tier := self._store.tiers[Role.STATE]) is not None:
+            room_bytes, promised = room_bytes - sum(promised.values()) * (state_tier is Tier.DEVICE), {}
+        bundles = self._by_merit()
+        movable = {bundle: self._movable(planes) for bundle, planes in bundles.items()}
+        claims = [self._claim(bundles[b], movable[b], promised.get(b, 0), accumulating) for b in bundles]
+        held = {tier: sum(p.shard.nbytes for ps in movable.values() for p in ps if p.tier is tier) for tier in Tier}
+        room_bytes -= self.device_bytes - held[Tier.DEVICE]
+        kept = count_kept(claims, room_bytes, self.host_room_bytes + held[Tier.HOST])
+        for position, bundle in enumerate(bundles):
+            bundle.tier = Tier.DEVICE if position < kept else Tier.HOST
+
+        astray = [plane for planes in movable.values() for plane in planes if plane.tier is not plane.bundle.tier]
+        if astray or any(bundle.tier is Tier.DEVICE for bundle in promised):
+            self._partitioner.accumulators.drain()
+            self._partitioner.cache.shrink(0)
+            self._gauge.release_unused()
+        coming = [plane for plane in astray if plane.tier is Tier.HOST]
+        leaving = [plane for plane in astray if plane.tier is Tier.DEVICE]
+        while coming or leaving:  # Both tiers may be nearly full, and then each move makes room for the next.
+            if leaving and (not coming or leaving[-1].shard.nbytes <= self.host_room_bytes):
+                self._store.move(leaving.pop(), Tier.HOST)
+            else:
+                self._store.move(coming.pop(), Tier.DEVICE)
+
+    def give_back(self, nbytes: int) -> bool:
+        """Free that much of the device, as far as the host has room. Say whether anything moved."""
+        accumulators, freed_bytes, host_room = self._partitioner.accumulators, 0, self.host_room_bytes
+        if self._store.team.size == 1:
+            accumulators.drain()  # With several ranks that could wait for a peer, so busy gradients stay.
+        for bundle, planes in reversed(self._by_merit().items()):
+            for plane in self._movable(planes):
+                if plane.tier is Tier.DEVICE and (plane.role is not Role.GRADIENTS or accumulators.is_idle):
+                    if freed_bytes + plane.shard.nbytes > host_room:
+                        return freed_bytes > 0
+                    bundle.tier = Tier.HOST
+                    self._store.move(plane, Tier.HOST)
+                    freed_bytes += plane.shard.nbytes
+            if freed_bytes >= nbytes:
+                break
+        return freed_bytes > 0
+
+    def _by_merit(self) -> dict[Bundle, list[Plane]]:
+        """Frozen chunks, which are cheapest; then in the order in which the next forward pass needs them."""
+        bundles: dict[Bundle, list[Plane]] = {}
+        for plane in self._store.planes():
+            bundles.setdefault(plane.bundle, []).append(plane)
+        order = {plane.bundle: position for position, plane in enumerate(self._partitioner.cache.order(Pass.FORWARD))}
+
+        def merit(bundle: Bundle) -> tuple[bool, bool, int]:
+            return bundle not in order, _is_trained(bundles[bundle]), order.get(bundle, 0)
+
+        return {bundle: bundles[bundle] for bundle in sorted(bundles, key=merit)}
+
+    def _movable(self, planes: list[Plane]) -> list[Plane]:
+        tiers = self._store.tiers
+        if tiers[Role.STATE] is Tier.HOST and _is_trained(planes):
+            return []  # The CPU would have to fetch the weights that it updates. They are cached instead.
+        return [plane for plane in planes if tiers[plane.role] is None]
+
+    def _claim(self, planes: list[Plane], movable: list[Plane], promised_bytes: int, accumulating: bool) -> Claim:
+        nbytes = sum(plane.shard.nbytes for plane in movable) + promised_bytes
+        weight = planes[0]  # A chunk makes it first.
+        if weight.role is not Role.WEIGHTS or (_is_trained(planes) and not accumulating):
+            return Claim(nbytes)
+        if weight in movable and weight.whole is not None:
+            return Claim(nbytes, 0, weight.nbytes)
+        cached = 0 if weight.is_resident else weight.nbytes
+        return Claim(nbytes, cached, cached)
+
+
+def _is_trained(planes: list[Plane]) -> bool:
+    return any(plane.role is not Role.WEIGHTS for plane in planes)

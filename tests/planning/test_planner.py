@@ -1,0 +1,304 @@
+"""The planner fills a stand-in card, gives way to the program, and never changes a number."""
+
+from collections import Counter
+from functools import partial
+from unittest.mock import patch
+
+import lightning as L
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from lightning_zero3.partition.plane import Plane
+from lightning_zero3.plugins import strategy
+from lightning_zero3.storage import machine
+from lightning_zero3.storage.tiers import Role
+from tests.oracle import DDP, WIDTH, Program, assert_same, observe, see
+from tests.planning.gauges import Card, RestlessCard, allocate, planning_on
+
+LAYERS, LAYER_BYTES = 40, 16 * 16 * 4
+WEIGHT_BYTES = LAYERS * LAYER_BYTES
+ALL_BYTES = 4 * WEIGHT_BYTES
+ROW_BYTES = 5000  # Of activations, for each row of a batch.
+CHUNKS = {"chunk_size": LAYER_BYTES}
+
+_usages = []
+
+
+class Deep(Program):
+    """Takes its activations from the card, in one piece and after its last weight."""
+
+    rows = [2] * 6
+
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(LAYERS)))
+
+    def forward(self, inputs):
+        hidden = inputs.repeat(1, 3)[:, :16]
+        for layer in self.net:
+            hidden = hidden + layer(hidden).tanh() / 4
+        return hidden[:, :WIDTH] + self.occupy(self.need(inputs))
+
+    def need(self, inputs):
+        return len(inputs) * ROW_BYTES
+
+    def occupy(self, nbytes):
+        drawn = allocate(torch.ones(1, device=self.device), nbytes)
+        if Card.present is not None:
+            Card.present.taken -= nbytes
+        return drawn
+
+    def on_train_batch_end(self, *_):
+        usage = getattr(self.trainer.strategy, "memory_usage", dict)()
+        _usages.append({tier: Counter(parts) for tier, parts in usage.items()})
+
+    def train_dataloader(self):
+        rows = [count for count in self.rows for _ in range(self.trainer.world_size)]
+        generator = torch.Generator().manual_seed(1)
+        return DataLoader([torch.randn(count, WIDTH, generator=generator) for count in rows], None)
+
+    def val_dataloader(self):
+        return DataLoader([torch.ones(1, WIDTH)] * self.trainer.world_size, None)
+
+
+def _observe(program, options, card, **settings):
+    _usages.clear()
+    told = []
+    with planning_on(card), patch.object(strategy, "rank_zero_info", told.append):
+        seen = observe(program.main, options, **settings)
+    assert not torch._C._len_torch_dispatch_stack()
+    return seen, list(_usages), told, card.failures
+
+
+def run(pool, program, capacity, options=(), card=Card, **settings):
+    """Checks the numbers against DDP's. Returns rank 0's usage after each batch, its messages and its failures."""
+    settings = {"max_epochs": 1, "num_sanity_val_steps": 0, "use_distributed_sampler": False} | settings
+    results = pool.run(_observe, program, CHUNKS | dict(options), card(capacity), **settings)
+    assert_same(pool.run(observe, program.main, DDP, **settings), [seen for seen, *_ in results])
+    return results[0][1:]
+
+
+def planes(usage, tier):
+    return sum(usage[tier][role.value] for role in Role)
+
+
+def test_a_model_that_fits_leaves_nothing_on_the_host(ranks):
+    usages, told, _ = run(ranks(1), Deep, 2 * ALL_BYTES)
+    assert [(planes(usage, "device"), planes(usage, "host")) for usage in usages] == [(ALL_BYTES, 0)] * 6
+    assert len(told) == 1 and "10.0 kB of the device for activations" in told[0] and "host: nothing" in told[0]
+
+
+def test_a_larger_model_fills_the_card_and_the_tiers_add_up(ranks):
+    usages, _, failures = run(ranks(1), Deep, 100_000)
+    assert 70_000 < planes(usages[-1], "device") < 90_000 and not failures
+    assert {planes(usage, "device") for usage in usages} == {ALL_BYTES - planes(usages[-1], "host")}
+
+
+def test_device_memory_caps_the_plan(ranks):
+    usages, *_ = run(ranks(1), Deep, 2 * ALL_BYTES, {"device_memory": 90_000})
+    assert all(40_000 < planes(usage, "device") <= usage["device"].total() <= 90_000 for usage in usages)
+
+
+@pytest.mark.parametrize(
+    ("options", "on_device"),
+    [
+        ({"offload_parameters": "cpu"}, {"gradients", "optimizer state"}),
+        ({"offload_optimizer": "cpu"}, set()),
+        ({"offload_parameters": "none"}, {"weights", "gradients", "optimizer state"}),
+        ({"offload_optimizer": "none"}, {"weights", "gradients", "optimizer state"}),
+    ],
+)
+def test_a_named_tier_is_kept(ranks, options, on_device):
+    usages, *_ = run(ranks(1), Deep, 2 * ALL_BYTES, options)
+    assert set(usages[-1]["device"]) - {"cached weights"} == on_device
+
+
+class Longer(Deep):
+    rows = [2] * 3 + [14] + [2] * 45 + [14]
+
+
+def test_room_is_made_for_a_longer_batch_and_taken_back_in_time(ranks):
+    usages, _, failures = run(ranks(1), Longer, 100_000)
+    before, during, soon, later, again = (planes(usages[index], "device") for index in (2, 3, 10, -2, -1))
+    assert before == later > 70_000 > 20_000 > max(during, soon, again) and not failures
+
+
+class Quadratic(Deep):
+    rows = (2, 2, 2, 4, 2, 4)
+
+    def need(self, inputs):
+        return len(inputs) ** 4 * 350
+
+
+class ValidatesWithMore(Deep):
+    def need(self, inputs):
+        return super().need(inputs) if self.training else 95_000
+
+
+class HookTakesMore(Deep):
+    def on_train_batch_start(self, _, index):
+        see("drawn", self.occupy(90_000 if index == 3 else 0))
+
+
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("program", [Quadratic, ValidatesWithMore, HookTakesMore])
+def test_an_operator_that_runs_out_is_retried_with_the_same_random_numbers(ranks, program, size):
+    assert run(ranks(size), program, 100_000)[2] > 0
+
+
+class Generates(Deep):
+    """A familiar batch, in which memory grows little by little."""
+
+    def training_step(self, inputs, index):
+        with torch.no_grad():
+            for _ in range(80 * (index == 4)):
+                self.net[0](allocate(inputs, 1000).expand(16))
+        if Card.present is not None:
+            Card.present.taken = 0
+        return self.error(inputs)
+
+
+def test_memory_is_watched_at_each_read(ranks):
+    usages, _, failures = run(ranks(1), Generates, 120_000)
+    assert planes(usages[3], "device") > 80_000 > planes(usages[4], "device") and not failures
+
+
+class Holds(Deep):
+    def on_train_batch_start(self, _, index):
+        allocate(torch.ones(1, device=self.device), 40_000 * (index == 3))
+
+
+def test_the_plan_adapts_to_a_tensor_that_stays(ranks):
+    usages, told, _ = run(ranks(1), Holds, 100_000)
+    assert planes(usages[2], "device") > 70_000 and 20_000 < planes(usages[-1], "device") < 50_000 and len(told) == 2
+
+
+def test_the_device_takes_what_the_host_cannot_and_the_plan_says_so(ranks):
+    usages, told, _ = run(ranks(1), Deep, 160_000, {"host_memory": WEIGHT_BYTES})
+    assert planes(usages[-1], "host") <= WEIGHT_BYTES and "The host can take back only" in told[0]
+
+
+def test_without_room_on_the_host_the_operator_fails_as_it_would(ranks):
+    options = CHUNKS | {"host_memory": WEIGHT_BYTES}
+    ((_, failure),) = ranks(1).outcomes(_observe, HookTakesMore, options, Card(160_000))
+    assert "OutOfMemoryError: No room for 90000 bytes" in failure
+
+
+def test_a_model_larger_than_both_tiers_is_refused_before_training(ranks):
+    options = CHUNKS | {"host_memory": 50_000, "device_memory": 60_000}
+    ((_, failure),) = ranks(1).outcomes(_observe, Deep, options, Card(100_000))
+    assert "needs 163.8 kB of host memory" in failure and "The devices can take only 60.0 kB" in failure
+
+
+class Resumes(Deep):
+    @classmethod
+    def main(cls, trainer):
+        (first := trainer(limit_val_batches=0)).fit(cls())
+        first.save_checkpoint(path := f"{first.default_root_dir}/saved.ckpt")
+        trainer(limit_val_batches=0, max_epochs=2).fit(cls(), ckpt_path=path)
+
+
+def test_a_model_that_fills_both_tiers_resumes(ranks):
+    usages, *_ = run(ranks(1), Resumes, 120_000, {"host_memory": 90_000})
+    assert planes(usages[-1], "device") == planes(usages[0], "device")
+
+
+def _on_a_full_host(*args, **kwargs):
+    def teardown(self, real=strategy.Zero3Strategy.teardown):
+        with patch.object(machine, "free_host_bytes", lambda: 0):
+            real(self)
+
+    with patch.object(strategy.Zero3Strategy, "teardown", teardown):
+        return _observe(*args, **kwargs)[0]
+
+
+def test_what_the_host_cannot_take_at_teardown_stays_readable(ranks):
+    got = ranks(1).run(_on_a_full_host, Resumes, CHUNKS, Card(120_000), max_epochs=1, num_sanity_val_steps=0)
+    assert_same(ranks(1).run(observe, Resumes.main, DDP, max_epochs=1, num_sanity_val_steps=0), got)
+
+
+class CountsFetches(L.Callback):
+    def __init__(self):
+        self.counts = []
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.fit_loop.epoch_loop.total_batch_idx % trainer.accumulate_grad_batches == 0:
+            self.counts.append(Counter())
+
+
+class Accumulates(Deep):
+    rows = [2] * 12
+
+
+def _fetches_by_step(capacity):
+    def copy(plane, *args, real=Plane._copy):
+        if counter.counts and plane.role is Role.WEIGHTS:
+            counter.counts[-1][plane.name] += 1
+        return real(plane, *args)
+
+    counter = CountsFetches()
+    settings = {"accumulate_grad_batches": 3, "limit_val_batches": 0, "max_epochs": 1, "callbacks": [counter]}
+    with patch.object(Plane, "_copy", copy):
+        _observe(Accumulates, CHUNKS, Card(capacity), **settings)
+    return [max(counts.values()) for counts in counter.counts[:3]]
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_with_accumulation_weights_that_fit_are_fetched_once_a_step(ranks, size):
+    assert all(counts[1:] == [1, 1] for counts in ranks(size).run(_fetches_by_step, 200_000 if size > 1 else 150_000))
+
+
+class MostlyFrozen(Deep):
+    def setup(self, stage):
+        self.net[5:].requires_grad_(False)
+
+
+def test_frozen_weights_come_first(ranks):
+    usages, *_ = run(ranks(1), MostlyFrozen, 65_000)
+    assert 0 < usages[-1]["host"]["weights"] < 5 * LAYER_BYTES
+
+
+def _cached_while_validating():
+    class Looks(Deep):
+        def on_validation_end(self):
+            see("usage", self.trainer.strategy.memory_usage()["device"])
+
+        def val_dataloader(self):
+            return DataLoader([torch.ones(1, WIDTH)] * 3, None)
+
+    with planning_on(Card(100_000)):
+        return observe(lambda trainer: trainer().validate(Looks(), verbose=False), CHUNKS)[-1][1]
+
+
+def test_evaluation_caches_all_weights_that_fit(ranks):
+    assert ranks(1).run(_cached_while_validating) == [{"cached weights": WEIGHT_BYTES}]
+
+
+class Mixed(Program):
+    def validation_step(self, inputs):
+        see("composite", torch.linalg.multi_dot([inputs, inputs.T, inputs]).dtype)
+        see("weights", self.net(inputs).dtype)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("options", [{}, {"fetch": "all_gather"}, {"update_route": "streamed"}], ids=str)
+def test_planes_may_move_at_any_moment(ranks, size, options):
+    settings = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.3, "delays": True}
+    run(ranks(size), Deep, 200_000, options, RestlessCard, **settings)
+
+
+def test_the_guard_leaves_autocast_alone_in_inference_mode(ranks):
+    settings = {"precision": "bf16-mixed", "max_steps": 0}
+    main = partial(_validate, Mixed)
+    assert ranks(1).run(_guarded, main, **settings) == ranks(1).run(observe, main, DDP, **settings)
+
+
+def _validate(program, trainer):
+    trainer().validate(program(), verbose=False)
+
+
+def _guarded(main, **settings):
+    with planning_on(Card(100_000)):
+        return observe(main, {}, **settings)
