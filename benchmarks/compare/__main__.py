@@ -1,0 +1,135 @@
+"""Run this strategy and its peers on the same work, and report.
+
+Commands joined by `+` run in turn and pay for importing torch once:
+
+    python -m benchmarks.compare run --size 6.7B --rows floor zero3_offload + check + report --plot steps.svg
+"""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from benchmarks.compare import prepare, report
+from benchmarks.compare.jobs import CLIP, ROWS, SEQUENCE_TOKENS, SIZES, Job, Phase
+from benchmarks.compare.running import Runner
+
+_ROUTES = [row for row in ROWS if row.startswith("route-")]
+
+
+def main(words: Sequence[str]) -> int:
+    parser = _parser()
+    # All is parsed first, so that a slip in the last command does not show only after the first has run.
+    parts = [list(part) for is_plus, part in groupby(words, "+".__eq__) if not is_plus] or [[]]
+    commands = [parser.parse_args(part) for part in parts]
+    try:
+        jobs = [_jobs(command) if "rows" in command else [] for command in commands]
+    except (TypeError, ValueError) as error:
+        parser.error(str(error))
+
+    records = commands[0].records
+    runner, succeeded = Runner(records), []
+    for command, its_jobs in zip(commands, jobs, strict=True):
+        succeeded += [runner.run(job) for job in its_jobs]
+        if command.command == "prepare":
+            succeeded.append(prepare.compile_ops())
+        elif command.command == "report":
+            merged = report.read(command.files or [records])
+            print(report.markdown(merged, command.against), flush=True)
+            if command.plot:
+                report.plot(merged, command.plot)
+    return 0 if all(succeeded) else 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.compare", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--records", type=Path, default=Path("build/records.jsonl"), help="the file to append to")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("prepare", help="only compile DeepSpeed's ops")
+
+    run = commands.add_parser("run", help="time rows")
+    _add_work(run, rows=list(ROWS), steps=7, clips=[CLIP], learning_rate=1e-5)
+    run.add_argument("--precision", choices=["bf16-true", "bf16-mixed", "32-true"], default="bf16-true")
+    run.add_argument("--trace", metavar="FOLDER", help="for a profile of one more step after each phase")
+
+    check = commands.add_parser("check", help="compare our masters with those of torch's AdamW")
+    _add_work(check, rows=_ROUTES, steps=2, clips=[CLIP, None], learning_rate=1e-4)
+    check.set_defaults(precision="bf16-true", trace=None)
+
+    table = commands.add_parser("report", help="print the tables of any records")
+    table.add_argument("files", nargs="*", type=Path, help="to merge; by default, that of --records")
+    table.add_argument("--plot", type=Path, help="an SVG or PNG file to write")
+    table.add_argument("--against", nargs="+", choices=ROWS, default=["reference", "zero3-cpu"], help="for the losses")
+    return parser
+
+
+def _add_work(
+    parser: argparse.ArgumentParser, rows: list[str], steps: int, clips: list[float | None], learning_rate: float
+) -> None:
+    add = parser.add_argument
+    add("--rows", nargs="+", choices=ROWS, default=rows, metavar="ROW", help=", ".join(ROWS))
+    add("--size", choices=SIZES, default="1.1B")
+    add("--tokens", nargs="+", default=["4096"], metavar="PHASE", help="in a batch: N[,steps=N][,warm_up=N][,hold=8GB]")
+    add("--steps", type=int, default=steps, help="timed, in each phase")
+    add("--warm-up", type=int, default=3, help="steps before those")
+    add("--clip", nargs="+", type=_clip, default=clips, help="limits of the gradients' norm, or off; a process each")
+    add("--accumulation", type=int, default=1, help="batches in a step")
+    add("--learning-rate", type=float, default=learning_rate)
+    add("--zero3", nargs="+", type=_option, default=[], metavar="NAME=VALUE", help="arguments of Zero3Strategy")
+    add("--deepspeed", nargs="+", type=_option, default=[], metavar="NAME=VALUE", help="keys of zero_optimization")
+    add("--device", choices=["auto", "cuda", "cpu"], default="auto")
+    add("--timeout", type=float, default=600, help="seconds for each process")
+
+
+def _jobs(command: argparse.Namespace) -> list[Job]:
+    phases, check = tuple(_phase(text, command) for text in command.tokens), command.command == "check"
+    if check and (len(phases) > 1 or any(ROWS[row][0] != "zero3" for row in command.rows)):
+        raise ValueError("`check` takes one phase, and only rows of this strategy.")
+    return [
+        Job(
+            row=row,
+            size=command.size,
+            phases=phases,
+            # In bf16-true, plain AdamW has no masters, and so does other mathematics.
+            precision="bf16-mixed" if (row, command.precision) == ("plain", "bf16-true") else command.precision,
+            clip=clip,
+            accumulation=command.accumulation,
+            learning_rate=command.learning_rate,
+            device=command.device,
+            timeout_s=command.timeout,
+            options=dict({"zero3": command.zero3, "deepspeed": command.deepspeed}.get(ROWS[row][0], [])),
+            trace=command.trace,
+            check=check,
+        )
+        for clip in command.clip
+        for row in command.rows
+    ]
+
+
+def _phase(text: str, command: argparse.Namespace) -> Phase:
+    tokens, *own = text.split(",")
+    phase = Phase(int(tokens), **{"warm_up": command.warm_up, "steps": command.steps} | dict(map(_option, own)))
+    if min(phase.tokens, phase.steps, phase.warm_up + 1) < 1 or phase.tokens % min(phase.tokens, SEQUENCE_TOKENS):
+        raise ValueError(f"The phase {text!r} needs a timed step, and whole sequences of up to {SEQUENCE_TOKENS}.")
+    return phase
+
+
+def _clip(text: str) -> float | None:
+    return None if text == "off" else float(text) or None
+
+
+def _option(text: str) -> tuple[str, Any]:
+    name, value = text.split("=", 1)
+    try:
+        return name, json.loads(value)
+    except json.JSONDecodeError:
+        return name, value
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

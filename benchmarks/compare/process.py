@@ -1,0 +1,67 @@
+"""A job's own process. The fork server imports this module, so nothing that it imports may start CUDA."""
+
+import faulthandler
+import json
+import logging
+import os
+import platform
+import signal
+import warnings
+from contextlib import suppress
+from dataclasses import replace
+from importlib import import_module, metadata
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.compare.jobs import Job
+from benchmarks.compare.recorder import Recorder, leave
+from benchmarks.compare.running import CANNOT_FORK
+
+
+def main(job: Job, connection: Connection) -> None:
+    def send(message: dict[str, Any]) -> None:
+        connection.send(json.dumps(message))  # Not a pickle, which could make the runner import torch.
+
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")  # The kernel's first choice when memory runs out.
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", message=".*LeafSpec.*")
+    if job.device == "auto":
+        job = replace(job, device="cuda" if torch.cuda.is_available() else "cpu")
+
+    recorder = Recorder(job, send)
+    try:
+        send({"machine": _machine(job), "versions": _versions()})
+    except (RuntimeError, AssertionError) as error:
+        if "fork" in str(error) or "initialization error" in str(error):
+            leave(CANNOT_FORK)
+        recorder.fail(error)
+    try:
+        import_module("benchmarks.compare." + ("check" if job.check else f"systems.{job.family}")).train(job, recorder)
+    except Exception as error:
+        recorder.fail(error)
+
+
+def _machine(job: Job) -> dict[str, Any]:
+    gpu = torch.cuda.get_device_properties(0) if job.device == "cuda" else None
+    names = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")]
+    return {
+        "gpu": gpu and gpu.name,
+        "gpu_bytes": gpu and gpu.total_memory,
+        "cpu": names[0].partition(": ")[2] if names else platform.machine(),
+        "cores": len(os.sched_getaffinity(0)),
+        "host_bytes": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+    }
+
+
+def _versions() -> dict[str, str | None]:
+    versions = {"python": platform.python_version(), "torch": str(torch.__version__), "cuda": torch.version.cuda}
+    for package in ("lightning", "transformers", "deepspeed", "lightning-zero3"):
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions

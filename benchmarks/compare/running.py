@@ -1,0 +1,104 @@
+"""Runs each job in a process of its own, and appends a record for each of its phases, however the process ends."""
+
+import json
+import multiprocessing
+import os
+import signal
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime, timezone
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks.compare.jobs import Job
+
+CANNOT_FORK = 75  # The exit status of a process whose parent had started CUDA.
+_PRELOADED = ["benchmarks.compare.process", "benchmarks.compare.check"]  # With torch, Lightning and transformers.
+_LEAST_FREE_BYTES = 300e6  # With less, and no swap, a machine can thrash for minutes before its kernel kills anything.
+_POLL_S = 0.1
+
+
+class Runner:
+    def __init__(self, records: Path) -> None:
+        self._records = records
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # An import may then ask for a GPU without starting CUDA.
+        self._context: Any = multiprocessing.get_context("forkserver")
+        self._context.set_forkserver_preload(_PRELOADED)
+
+    def run(self, job: Job) -> bool:
+        """Whether all of the job ran, and passed its check if it is one."""
+        known = {"boot_id": Path("/proc/sys/kernel/random/boot_id").read_text().strip()}
+        done, passed, failure = 0, True, None
+        for message in self._messages(job):
+            if "status" not in message:
+                known |= message
+            elif message["status"] == "ok":
+                self._write(job.describe(done) | known | message)
+                done, passed = done + 1, passed and message.get("check", {}).get("passed", True)
+            else:
+                failure = failure or message
+        for index in range(done, len(job.phases)):
+            self._write(job.describe(index) | known | (failure or {"status": "failed", "error": "it ended early"}))
+            failure = {"status": "not run", "error": "an earlier phase did not end"}
+        return passed and failure is None
+
+    def _messages(self, job: Job) -> Iterator[dict[str, Any]]:
+        receiver, sender = self._context.Pipe(duplex=False)
+        process = self._context.Process(target=_enter, args=(job, sender))
+        process.start()
+        sender.close()
+        try:
+            yield from _watch(process, receiver, job.timeout_s)
+        finally:
+            process.kill()
+            process.join()  # Its memory must be free before the next job starts.
+        if process.exitcode == CANNOT_FORK and self._context.get_start_method() != "spawn":
+            print("An import started CUDA in the fork server, so each row will import for itself.", flush=True)
+            self._context = multiprocessing.get_context("spawn")
+            yield from self._messages(job)
+        elif process.exitcode:
+            hint = ", as when host memory runs out" if process.exitcode == -signal.SIGKILL else ""
+            yield {"status": "failed", "error": f"the process ended with status {process.exitcode}{hint}"}
+
+    def _write(self, record: dict[str, Any]) -> None:
+        record["time"] = datetime.now(timezone.utc).isoformat(timespec="seconds")
+        self._records.parent.mkdir(parents=True, exist_ok=True)
+        with self._records.open("a") as file:
+            file.write(json.dumps(record) + "\n")
+        if record["status"] != "ok":
+            outcome = f"{record['status']}: {record['error'][:300]}"
+        else:
+            outcome = record.get("check") or f"{statistics.median(record['step_s']):.3f} s a step"
+        print(f"{record['time']} {record['row']}, {record['size']}, {record['tokens']} tokens: {outcome}", flush=True)
+
+
+def _watch(process: BaseProcess, receiver: Connection, timeout_s: float) -> Iterator[dict[str, Any]]:
+    deadline_s = time.monotonic() + timeout_s
+    while process.is_alive() or receiver.poll():
+        if receiver.poll(_POLL_S):
+            try:
+                yield json.loads(receiver.recv())
+            except EOFError:
+                process.join(max(deadline_s - time.monotonic(), 1))
+                return
+        elif psutil.virtual_memory().available < _LEAST_FREE_BYTES:
+            yield {"status": "failed", "error": "host memory ran out"}
+            return
+        elif time.monotonic() > deadline_s:
+            with suppress(ProcessLookupError):
+                os.kill(process.pid, signal.SIGUSR1)  # It prints where its threads are.
+            process.join(_POLL_S)
+            yield {"status": "timed out", "error": f"after {timeout_s:g} s"}
+            return
+
+
+def _enter(job: Job, connection: Connection) -> None:
+    from benchmarks.compare import process  # Here, to keep torch out of the runner.
+
+    process.main(job, connection)

@@ -1,0 +1,91 @@
+"""No offload: the floor, Lightning with fused AdamW, and the reference for the numbers."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from benchmarks.compare import workload
+from benchmarks.compare.jobs import Job
+from benchmarks.compare.recorder import Recorder
+
+
+def train(job: Job, recorder: Recorder) -> None:
+    {"floor": _floor, "plain": _lightning, "reference": _reference}[job.row](job, recorder)
+
+
+class MasterAdamW:
+    """torch's own clipping and AdamW, on fp32 copies of the parameters, with gradients summed in fp32."""
+
+    def __init__(self, parameters: Iterable[Tensor], clip: float | None, settings: dict[str, Any]) -> None:
+        self._parameters, self._clip = list(parameters), clip
+        self.masters = [parameter.detach().to(torch.float32, copy=True) for parameter in self._parameters]
+        self._adamw = torch.optim.AdamW(self.masters, **settings, fused=True)
+
+    def take_gradients(self) -> None:
+        for parameter, master in zip(self._parameters, self.masters, strict=True):
+            master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
+            parameter.grad = None
+
+    @torch.no_grad()
+    def step(self) -> Tensor | None:
+        """Returns the norm before clipping, if it clips."""
+        norm = nn.utils.clip_grad_norm_(self.masters, self._clip) if self._clip else None
+        self._adamw.step()
+        self._adamw.zero_grad()
+        for parameter, master in zip(self._parameters, self.masters, strict=True):
+            parameter.copy_(master)
+        return norm
+
+
+def backward(job: Job, model: nn.Module, batches: list[Tensor], then: Callable[[], None] | None = None) -> list[Tensor]:
+    """Forward and backward on a step's batches, as Lightning runs them. Returns the losses."""
+    losses = []
+    for tokens in batches:
+        with torch.autocast(job.device, torch.bfloat16, enabled=job.precision == "bf16-mixed"):
+            loss = workload.loss_of(model, tokens)
+        (loss / len(batches)).backward()
+        losses.append(loss.detach())
+        if then is not None:
+            then()
+    return losses
+
+
+def loop(
+    job: Job, recorder: Recorder, passes: Callable[[list[Tensor]], list[Tensor]], update: Callable[[], Tensor | None]
+) -> None:
+    """Training without Lightning. `passes` returns a step's losses, and `update` the gradients' norm if it took one."""
+    for batches in workload.steps(job):
+        recorder.step_begins()
+        for loss in passes(batches):
+            recorder.add_loss(loss)
+        if (norm := update()) is not None:
+            recorder.add_norm(norm)
+
+
+def _floor(job: Job, recorder: Recorder) -> None:
+    recorder.fit_begins()
+    model = workload.build_on_device(job)
+    loop(job, recorder, partial(backward, job, model), model.zero_grad)
+
+
+def _reference(job: Job, recorder: Recorder) -> None:
+    recorder.fit_begins()
+    model = workload.build_on_device(job)
+    optimizer = MasterAdamW(model.parameters(), job.clip, workload.adamw_settings(job))
+    loop(job, recorder, partial(backward, job, model, then=optimizer.take_gradients), optimizer.step)
+
+
+def _lightning(job: Job, recorder: Recorder) -> None:
+    workload.fit(_Fused(job, recorder), "auto")
+
+
+class _Fused(workload.Llama):
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters(), **workload.adamw_settings(self.job), fused=True)
+
+    def configure_gradient_clipping(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
+        if self.job.clip:  # The call that Lightning makes, which drops the norm.
+            self.recorder.add_norm(nn.utils.clip_grad_norm_(self.parameters(), self.job.clip))

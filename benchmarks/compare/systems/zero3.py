@@ -1,0 +1,34 @@
+"""This strategy, as a user runs it: a model built in `configure_model`, and torch's AdamW."""
+
+from typing import Any
+
+from benchmarks.compare import workload
+from benchmarks.compare.jobs import ROWS, Job
+from benchmarks.compare.recorder import Recorder
+from lightning_zero3 import Zero3Strategy
+
+
+def train(job: Job, recorder: Recorder) -> None:
+    workload.fit(Llama(job, recorder), strategy_for(job))
+
+
+def strategy_for(job: Job) -> Zero3Strategy | str:
+    options = ROWS[job.row][1] | job.options
+    return Zero3Strategy(**options) if options else "zero3_offload"
+
+
+class Llama(workload.Llama):
+    def on_train_start(self) -> None:
+        self.recorder.details = self.details
+        # Listens to the norm that clipping takes. Reading `p.grad` for one would fetch every gradient.
+        accumulators = self.trainer.strategy._partitioner.accumulators
+        take_norm = accumulators.norm
+
+        def norm(*args: Any, **kwargs: Any) -> Any:
+            self.recorder.add_norm(result := take_norm(*args, **kwargs))
+            return result
+
+        accumulators.norm = norm
+
+    def details(self) -> dict[str, Any]:
+        return {"memory_usage": self.trainer.strategy.memory_usage()}
