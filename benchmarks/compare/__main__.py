@@ -17,6 +17,7 @@ from benchmarks.compare import prepare, report
 from benchmarks.compare.jobs import CLIP, ROWS, SEQUENCE_TOKENS, SIZES, Job, Phase
 from benchmarks.compare.running import Runner
 
+_PHASE_HELP = "tokens in a batch, and any settings of its own: 4096[,steps=3][,warm_up=1][,clip=off][,hold=8GB]"
 _ROUTES = [row for row in ROWS if row.startswith("route-")]
 
 
@@ -74,7 +75,7 @@ def _add_work(
     add = parser.add_argument
     add("--rows", nargs="+", choices=ROWS, default=rows, metavar="ROW", help=", ".join(ROWS))
     add("--size", choices=SIZES, default="1.1B")
-    add("--tokens", nargs="+", default=["4096"], metavar="PHASE", help="in a batch: N[,steps=N][,warm_up=N][,hold=8GB]")
+    add("--tokens", nargs="+", default=["4096"], metavar="PHASE", help=_PHASE_HELP)
     add("--steps", type=int, default=steps, help="timed, in each phase")
     add("--warm-up", type=int, default=3, help="steps before those")
     add("--clip", nargs="+", type=_clip, default=clips, help="limits of the gradients' norm, or off; a process each")
@@ -87,17 +88,16 @@ def _add_work(
 
 
 def _jobs(command: argparse.Namespace) -> list[Job]:
-    phases, check = tuple(_phase(text, command) for text in command.tokens), command.command == "check"
-    if check and (len(phases) > 1 or any(ROWS[row][0] != "zero3" for row in command.rows)):
+    check = command.command == "check"
+    if check and (len(command.tokens) > 1 or any(ROWS[row][0] != "zero3" for row in command.rows)):
         raise ValueError("`check` takes one phase, and only rows of this strategy.")
     return [
         Job(
             row=row,
             size=command.size,
-            phases=phases,
+            phases=tuple(_phase(text, command, clip) for text in command.tokens),
             # In bf16-true, plain AdamW has no masters, and so does other mathematics.
             precision="bf16-mixed" if (row, command.precision) == ("plain", "bf16-true") else command.precision,
-            clip=clip,
             accumulation=command.accumulation,
             learning_rate=command.learning_rate,
             device=command.device,
@@ -111,16 +111,17 @@ def _jobs(command: argparse.Namespace) -> list[Job]:
     ]
 
 
-def _phase(text: str, command: argparse.Namespace) -> Phase:
+def _phase(text: str, command: argparse.Namespace, clip: float | None) -> Phase:
     tokens, *own = text.split(",")
-    phase = Phase(int(tokens), **{"warm_up": command.warm_up, "steps": command.steps} | dict(map(_option, own)))
+    settings = {"warm_up": command.warm_up, "steps": command.steps, "clip": clip} | dict(map(_option, own))
+    phase = Phase(int(tokens), **settings | {"clip": _clip(settings["clip"])})
     if min(phase.tokens, phase.steps, phase.warm_up + 1) < 1 or phase.tokens % min(phase.tokens, SEQUENCE_TOKENS):
         raise ValueError(f"The phase {text!r} needs a timed step, and whole sequences of up to {SEQUENCE_TOKENS}.")
     return phase
 
 
-def _clip(text: str) -> float | None:
-    return None if text == "off" else float(text) or None
+def _clip(limit: str | float | None) -> float | None:
+    return None if limit in ("off", None) else float(limit) or None
 
 
 def _option(text: str) -> tuple[str, Any]:

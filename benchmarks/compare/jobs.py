@@ -48,6 +48,7 @@ class Phase:
     tokens: int  # In one batch.
     warm_up: int
     steps: int
+    clip: float | None  # The limit of the gradients' norm.
     hold: str | None = None  # Device memory that another tensor takes as the phase begins: "20GB", or "80%" of free.
 
 
@@ -59,7 +60,6 @@ class Job:
     size: str
     phases: tuple[Phase, ...]
     precision: str
-    clip: float | None
     accumulation: int
     learning_rate: float
     device: str
@@ -84,13 +84,12 @@ class Job:
             "options": self.options,
             "size": self.size,
             "precision": self.precision,
-            "clip": self.clip,
             "accumulation": self.accumulation,
             "learning_rate": self.learning_rate,
             "kind": "check" if self.check else "timing",
             **vars(self.phases[index]),
             "earlier": [
-                {"tokens": phase.tokens, "steps": phase.warm_up + phase.steps + self.traced_steps, "hold": phase.hold}
+                vars(phase) | {"steps_in_all": phase.warm_up + phase.steps + self.traced_steps}
                 for phase in self.phases[:index]
             ],
         }

@@ -30,7 +30,7 @@ def main(job: Job, connection: Connection) -> None:
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
-    warnings.filterwarnings("ignore", message=".*LeafSpec.*")
+    warnings.filterwarnings("ignore", category=FutureWarning)
     if job.device == "auto":
         job = replace(job, device="cuda" if torch.cuda.is_available() else "cpu")
 
@@ -38,7 +38,7 @@ def main(job: Job, connection: Connection) -> None:
     try:
         send({"machine": _machine(job), "versions": _versions()})
     except (RuntimeError, AssertionError) as error:
-        if "fork" in str(error) or "initialization error" in str(error):
+        if "fork" in str(error) or "initializ" in str(error):
             leave(CANNOT_FORK)
         recorder.fail(error)
     try:

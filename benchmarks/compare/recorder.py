@@ -60,9 +60,9 @@ class Recorder:
         if done == 0 and self._index == 0:
             self._starts[0].wait()  # The GPU may still be initialising weights.
             self._setup_s = time.perf_counter() - self._fit_began_s
-        if done < self._phase.warm_up:
+        if done < self.phase.warm_up:
             self._read_device_peaks()
-        extra = done - self._phase.warm_up - self._phase.steps
+        extra = done - self.phase.warm_up - self.phase.steps
         if extra == 0:
             self._send(self._record())
         if extra >= 0 and self._job.trace:
@@ -84,7 +84,7 @@ class Recorder:
         leave(1)
 
     @property
-    def _phase(self) -> Phase:
+    def phase(self) -> Phase:
         return self._job.phases[self._index]
 
     def _forget_phase(self) -> None:
@@ -104,10 +104,10 @@ class Recorder:
         self.step_begins()
 
     def _hold(self) -> None:
-        amount = self._phase.hold
+        amount = self.phase.hold
         if amount is None:
             return
-        if amount.endswith("%"):
+        if str(amount).endswith("%"):
             torch.cuda.empty_cache()
             nbytes = int(torch.cuda.mem_get_info()[0] * float(amount[:-1]) / 100)
         else:
@@ -129,8 +129,8 @@ class Recorder:
         losses, batches = [float(loss) for loss in self._losses], self._job.accumulation
         return {
             "status": "ok",
-            "warm_up_s": seconds[: self._phase.warm_up],
-            "step_s": seconds[self._phase.warm_up :],
+            "warm_up_s": seconds[: self.phase.warm_up],
+            "step_s": seconds[self.phase.warm_up :],
             "host_clock_s": [end.host_s - start.host_s for start, end in pairwise(self._starts)],
             "start_up_s": self._setup_s + seconds[0] if self._index == 0 else None,
             "losses": [statistics.fmean(losses[at : at + batches]) for at in range(0, len(losses), batches)],
@@ -155,7 +155,7 @@ class Recorder:
             self._profiler.step()
         else:
             self._profiler.stop()
-            path = Path(job.trace, f"{job.row}-{job.size}-{self._phase.tokens}-{os.getpid()}-{self._index}.json.gz")
+            path = Path(job.trace, f"{job.row}-{job.size}-{self.phase.tokens}-{os.getpid()}-{self._index}.json.gz")
             path.parent.mkdir(parents=True, exist_ok=True)
             self._profiler.export_chrome_trace(str(path))
 

@@ -1,6 +1,7 @@
 """Markdown tables and a plot from any records. Ratios prefer a baseline from the same boot of the same machine."""
 
 import json
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -15,12 +16,12 @@ _FOR_FLOOR = ("size", "tokens", "precision", "accumulation")
 _FOR_TIMES = (*_FOR_FLOOR, "clip")
 _FOR_LOSSES = (*_FOR_TIMES, "learning_rate")
 _TIMING_HEADS = (
-    *("Row", "Seconds a step, median (range)", "Times the floor", "Times Reflow's speed", "Start-up s", "Host GB"),
-    *("GPU GB, allocated / in use", "Steps clipped", "Loss, first to last", "Largest loss gap", "Machine"),
+    *("Row", "Seconds a step, median (range)", "Times the floor", "Times plain", "Times Reflow's speed", "Start-up s"),
+    *("Host GB", "GPU GB, allocated / in use", "Steps clipped", "Loss, first to last", "Largest loss gap", "Machine"),
 )
 _CHECK_HEADS = (
     *("Row", "Work", "Verdict", "Steps clipped", "Error", "Worst tensor", "Worst element", "Stale share"),
-    *("Control's error", "Free reference's error", "Machine"),
+    *("Largest loss gap", "Control's error", "Free reference's error", "Machine"),
 )
 
 
@@ -103,6 +104,7 @@ def _timing_cells(record: Record, records: list[Record], against: Sequence[str])
         _label(record),
         f"{seconds:.3f} ({min(record['step_s']):.3f} to {max(record['step_s']):.3f})",
         _ratio(record, floor, lambda theirs: seconds / theirs),
+        _ratio(record, _baseline(record, records, "plain", _FOR_TIMES), lambda theirs: seconds / theirs),
         _ratio(record, reflow, lambda theirs: theirs / seconds),
         "" if start_up_s is None else f"{start_up_s:.1f}" + (", with compiling" if record.get("compiled") else ""),
         _gb(record["host_bytes"]),
@@ -118,7 +120,7 @@ def _check_cells(record: Record) -> list[str]:
         return [_label(record), _work(record), _failure(record)]
     check = record["check"]
     errors = [check["pinned"][name] for name in ("error", "tensor_error", "element_error", "stale_share")]
-    errors += [check["control"]["error"], check["free"]["error"]]
+    errors += [max(_gaps(record, check["pinned"])), check["control"]["error"], check["free"]["error"]]
     verdict = "passed" if check["passed"] else "**FAILED**"
     return [_label(record), _work(record), verdict, _clipped(record), *(f"{error:.1e}" for error in errors)]
 
@@ -140,16 +142,20 @@ def _ratio(record: Record, baseline: Record | None, of: Callable[[float], float]
 
 
 def _loss_gap(record: Record, records: list[Record], against: Sequence[str]) -> str:
-    def history(of: Record) -> list[tuple[int, int]]:
-        return [(phase["tokens"], phase["steps"]) for phase in of["earlier"]]
+    def history(of: Record) -> list[tuple[int, int, float | None]]:
+        return [(phase["tokens"], phase["steps_in_all"], phase["clip"]) for phase in of["earlier"]]
 
     alike = [other for other in records if history(other) == history(record)]
     baseline = next(filter(None, (_baseline(record, alike, row, _FOR_LOSSES) for row in against)), None)
     if baseline is None or baseline is record or record["row"] == "floor":
         return ""
-    gaps = [abs(ours - theirs) for ours, theirs in zip(record["losses"], baseline["losses"], strict=False)]
-    largest = max(gaps, key=lambda gap: (gap != gap, gap))  # A NaN must show.
-    return f"{largest:.4f} to {baseline['row']}, {len(gaps)} steps"
+    gaps = _gaps(record, baseline)
+    return f"{max(gaps):.4f} to {baseline['row']}, {len(gaps)} steps"
+
+
+def _gaps(ours: Record, theirs: Record) -> list[float]:
+    gaps = (abs(one - other) for one, other in zip(ours["losses"], theirs["losses"], strict=False))
+    return [math.inf if math.isnan(gap) else gap for gap in gaps]  # `max` would pass over a NaN.
 
 
 def _clipped(record: Record) -> str:
@@ -172,7 +178,8 @@ def _machine(records: list[Record], boot: str) -> str:
 
 def _table(heads: Sequence[str], rows: list[tuple[list[str], str]]) -> str:
     padded = [[*cells, *[""] * (len(heads) - len(cells) - 1), machine] for cells, machine in rows]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (heads, ["---"] * len(heads), *padded))
+    columns = [(head, "---", *cells) for head, *cells in zip(heads, *padded, strict=True) if any(cells)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in zip(*columns, strict=True))
 
 
 def _failure(record: Record) -> str:

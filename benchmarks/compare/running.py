@@ -73,8 +73,10 @@ class Runner:
             file.write(json.dumps(record) + "\n")
         if record["status"] != "ok":
             outcome = f"{record['status']}: {record['error'][:300]}"
+        elif check := record.get("check"):
+            outcome = f"{'passed' if check['passed'] else 'FAILED'}, with an error of {check['pinned']['error']:.1e}"
         else:
-            outcome = record.get("check") or f"{statistics.median(record['step_s']):.3f} s a step"
+            outcome = f"{statistics.median(record['step_s']):.3f} s a step"
         print(f"{record['time']} {record['row']}, {record['size']}, {record['tokens']} tokens: {outcome}", flush=True)
 
 

@@ -79,6 +79,9 @@ class Llama(L.LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), **adamw_settings(self.job))
 
+    def set_clip(self, limit: float | None) -> None:
+        self.trainer.gradient_clip_val = limit
+
     def training_step(self, tokens: Tensor, index: int) -> Tensor:
         loss = loss_of(self.model, tokens)
         self.recorder.add_loss(loss)
@@ -92,7 +95,7 @@ def fit(module: Llama, strategy: Any) -> None:
         devices=1,
         strategy=strategy,
         precision=job.precision,
-        gradient_clip_val=job.clip,
+        gradient_clip_val=module.recorder.phase.clip,
         accumulate_grad_batches=job.accumulation,
         max_epochs=1,
         callbacks=_Recording(),
@@ -109,6 +112,7 @@ class _Recording(L.Callback):
     def on_train_batch_start(self, trainer: L.Trainer, module: Llama, batch: Tensor, index: int) -> None:
         if index % module.job.accumulation == 0:
             module.recorder.step_begins()
+            module.set_clip(module.recorder.phase.clip)
 
     def on_exception(self, trainer: L.Trainer, module: Llama, exception: BaseException) -> None:
         module.recorder.fail(exception)  # Before the teardown, which is slow for a large model.

@@ -61,6 +61,9 @@ class _Llama(workload.Llama):
         self.recorder.details = lambda: details
         return optimizer
 
+    def set_clip(self, limit: float | None) -> None:
+        self.trainer.strategy.deepspeed_engine.optimizer.clip_grad = limit or 0.0
+
     def on_train_batch_end(self, outputs: Any, batch: Any, index: int) -> None:
         norm = self.trainer.strategy.deepspeed_engine.get_global_grad_norm()
         if (index + 1) % self.job.accumulation == 0 and norm is not None:

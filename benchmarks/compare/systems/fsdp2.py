@@ -33,12 +33,12 @@ def train(job: Job, recorder: Recorder) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), **workload.adamw_settings(job), fused=True)
 
     @torch.no_grad()
-    def update() -> Tensor | None:
+    def update(clip: float | None) -> Tensor | None:
         norm = None
-        if job.clip:  # As `clip_grad_norm_`. The one rank's shards are the whole gradients.
+        if clip:  # As `clip_grad_norm_`. The one rank's shards are the whole gradients.
             gradients = [parameter.grad.to_local() for parameter in model.parameters()]
             norm = torch.nn.utils.get_total_norm(gradients)
-            torch._foreach_mul_(gradients, min(job.clip / (float(norm) + 1e-6), 1.0))
+            torch._foreach_mul_(gradients, min(clip / (float(norm) + 1e-6), 1.0))
         optimizer.step()
         optimizer.zero_grad()
         return norm

@@ -19,8 +19,8 @@ def train(job: Job, recorder: Recorder) -> None:
 class MasterAdamW:
     """torch's own clipping and AdamW, on fp32 copies of the parameters, with gradients summed in fp32."""
 
-    def __init__(self, parameters: Iterable[Tensor], clip: float | None, settings: dict[str, Any]) -> None:
-        self._parameters, self._clip = list(parameters), clip
+    def __init__(self, parameters: Iterable[Tensor], settings: dict[str, Any]) -> None:
+        self._parameters = list(parameters)
         self.masters = [parameter.detach().to(torch.float32, copy=True) for parameter in self._parameters]
         self._adamw = torch.optim.AdamW(self.masters, **settings, fused=True)
 
@@ -30,9 +30,9 @@ class MasterAdamW:
             parameter.grad = None
 
     @torch.no_grad()
-    def step(self) -> Tensor | None:
+    def step(self, clip: float | None) -> Tensor | None:
         """Returns the norm before clipping, if it clips."""
-        norm = nn.utils.clip_grad_norm_(self.masters, self._clip) if self._clip else None
+        norm = nn.utils.clip_grad_norm_(self.masters, clip) if clip else None
         self._adamw.step()
         self._adamw.zero_grad()
         for parameter, master in zip(self._parameters, self.masters, strict=True):
@@ -54,27 +54,30 @@ def backward(job: Job, model: nn.Module, batches: list[Tensor], then: Callable[[
 
 
 def loop(
-    job: Job, recorder: Recorder, passes: Callable[[list[Tensor]], list[Tensor]], update: Callable[[], Tensor | None]
+    job: Job,
+    recorder: Recorder,
+    passes: Callable[[list[Tensor]], list[Tensor]],
+    update: Callable[[float | None], Tensor | None],
 ) -> None:
-    """Training without Lightning. `passes` returns a step's losses, and `update` the gradients' norm if it took one."""
+    """Training without Lightning. `passes` returns a step's losses. `update` takes the limit, and returns the norm."""
     for batches in workload.steps(job):
         recorder.step_begins()
         for loss in passes(batches):
             recorder.add_loss(loss)
-        if (norm := update()) is not None:
+        if (norm := update(recorder.phase.clip)) is not None:
             recorder.add_norm(norm)
 
 
 def _floor(job: Job, recorder: Recorder) -> None:
     recorder.fit_begins()
     model = workload.build_on_device(job)
-    loop(job, recorder, partial(backward, job, model), model.zero_grad)
+    loop(job, recorder, partial(backward, job, model), lambda clip: model.zero_grad())
 
 
 def _reference(job: Job, recorder: Recorder) -> None:
     recorder.fit_begins()
     model = workload.build_on_device(job)
-    optimizer = MasterAdamW(model.parameters(), job.clip, workload.adamw_settings(job))
+    optimizer = MasterAdamW(model.parameters(), workload.adamw_settings(job))
     loop(job, recorder, partial(backward, job, model, then=optimizer.take_gradients), optimizer.step)
 
 
@@ -87,5 +90,5 @@ class _Fused(workload.Llama):
         return torch.optim.AdamW(self.parameters(), **workload.adamw_settings(self.job), fused=True)
 
     def configure_gradient_clipping(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
-        if self.job.clip:  # The call that Lightning makes, which drops the norm.
-            self.recorder.add_norm(nn.utils.clip_grad_norm_(self.parameters(), self.job.clip))
+        if clip := self.trainer.gradient_clip_val:  # The call that Lightning makes, which drops the norm.
+            self.recorder.add_norm(nn.utils.clip_grad_norm_(self.parameters(), clip))

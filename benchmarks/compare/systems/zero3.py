@@ -1,5 +1,8 @@
 """This strategy, as a user runs it: a model built in `configure_model`, and torch's AdamW."""
 
+import os
+import time
+from pathlib import Path
 from typing import Any
 
 from benchmarks.compare import workload
@@ -18,6 +21,9 @@ def strategy_for(job: Job) -> Zero3Strategy | str:
 
 
 class Llama(workload.Llama):
+    def setup(self, stage: str) -> None:
+        self._began_s = time.time()
+
     def on_train_start(self) -> None:
         self.recorder.details = self.details
         # Listens to the norm that clipping takes. Reading `p.grad` for one would fetch every gradient.
@@ -31,4 +37,9 @@ class Llama(workload.Llama):
         accumulators.norm = norm
 
     def details(self) -> dict[str, Any]:
-        return {"memory_usage": self.trainer.strategy.memory_usage()}
+        kernels = Path(os.environ.get("TRITON_CACHE_DIR", Path.home() / ".triton" / "cache"))
+        return {
+            "memory_usage": self.trainer.strategy.memory_usage(),
+            "config": ROWS[self.job.row][1] | self.job.options,
+            "compiled": kernels.exists() and kernels.stat().st_mtime > self._began_s,
+        }
