@@ -65,6 +65,7 @@ class _Llama(workload.Llama):
         self.trainer.strategy.deepspeed_engine.optimizer.clip_grad = limit or 0.0
 
     def on_train_batch_end(self, outputs: Any, batch: Any, index: int) -> None:
+        # Lightning and DeepSpeed each divide the loss by the accumulation, so this is that much below the others.
         norm = self.trainer.strategy.deepspeed_engine.get_global_grad_norm()
         if (index + 1) % self.job.accumulation == 0 and norm is not None:
             self.recorder.add_norm(norm)
