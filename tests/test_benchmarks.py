@@ -20,6 +20,15 @@ TINY = "--size tiny --device cpu --warm-up 1 --steps 2 --learning-rate 1e-3"
 SAME_NUMBERS = ["plain", "zero3_offload", "fsdp2"]
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On a busy machine, threads make tiny operators far slower."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("compare")
@@ -32,8 +41,8 @@ def folder(tmp_path_factory):
         f"check {TINY} --rows zero3-cpu --tokens 16",
     ]
     words = f"-m benchmarks.compare --records {folder}/records.jsonl {' + '.join(commands)}".split()
-    one_thread = os.environ | {"OMP_NUM_THREADS": "1"}  # On a busy machine, threads make tiny operators far slower.
-    result = subprocess.run([sys.executable, *words], cwd=ROOT, env=one_thread, capture_output=True, text=True)
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    result = subprocess.run([sys.executable, *words], cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 1 and len(result.stdout.splitlines()) >= 16, result.stderr
     return folder
 
