@@ -51,6 +51,12 @@ T* at(uintptr_t address) {
   return reinterpret_cast<T*>(address);
 }
 
+using Addresses = std::array<uintptr_t, 2 + kMostStates>;  // Of the weight, the rest of the master, and the state.
+
+Trained trained_at(const Addresses& a, Dtype dtype) {
+  return {{at<void>(a[0]), at<void>(a[1]), dtype}, {at<float>(a[2]), at<float>(a[3]), at<float>(a[4])}};
+}
+
 class Runner {
  public:
   Runner(const std::string& instruction_set, int threads)
@@ -60,12 +66,11 @@ class Runner {
     if (getpid() != owner_) (void)pool_.release();  // A forked child has none of the threads to join.
   }
 
-  void update(uintptr_t weight, uintptr_t rest, Dtype weight_dtype, uintptr_t grad, Dtype grad_dtype,
-              const std::array<uintptr_t, kMostStates>& state, int64_t numel, Rule rule,
-              const std::array<float, 4 + kMostConstants>& n) {
-    const UpdateArgs args{{at<void>(weight), at<void>(rest), weight_dtype},
+  void update(const Addresses& from, const Addresses& into, Dtype weight_dtype, uintptr_t grad, Dtype grad_dtype,
+              int64_t numel, Rule rule, const std::array<float, 4 + kMostConstants>& n) {
+    const UpdateArgs args{trained_at(from, weight_dtype),
+                          trained_at(into, weight_dtype),
                           {at<void>(grad), grad_dtype},
-                          {at<float>(state[0]), at<float>(state[1]), at<float>(state[2])},
                           {rule, n[0], n[1], n[2], n[3], {n[4], n[5], n[6], n[7], n[8], n[9]}}};
     for_blocks(numel, [&](int64_t begin, int64_t end) { kernels_.update(args, begin, end); });
   }

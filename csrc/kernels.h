@@ -32,10 +32,14 @@ struct Step {
   std::array<float, kMostConstants> constants;
 };
 
-struct UpdateArgs {
+struct Trained {
   Master master;
-  Input grad;
   std::array<float*, kMostStates> state;  // Null for what the optimizer does not keep.
+};
+
+struct UpdateArgs {
+  Trained from, into;  // The same memory, or none in common.
+  Input grad;
   Step step;
 };
 

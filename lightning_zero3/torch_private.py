@@ -133,9 +133,9 @@ def without_dispatch_mode(mode: DispatchMode) -> Iterator[None]:
             add_dispatch_mode(mode)
 
 
-def profiler_range(name: str) -> AbstractContextManager[None]:
-    """As `record_function`, which takes 10 µs even when nothing is recorded."""
-    return torch._C._profiler._RecordFunctionFast(name)
+def profiler_range(name: str) -> AbstractContextManager[object]:
+    """`record_function`, which takes 10 µs even when nothing is recorded, only while a profiler runs."""
+    return torch.profiler.record_function(name) if torch.autograd.profiler._is_profiler_enabled else nullcontext()
 
 
 def wait_for_collective(work: Any) -> None:

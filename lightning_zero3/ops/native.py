@@ -26,17 +26,25 @@ class NativeKernels:
         self._dtypes = {getattr(torch, name): dtype for name, dtype in native.Dtype.__members__.items()}
         self._rules = dict(native.Rule.__members__)
 
-    def update(self, master: Master, grad: Tensor, state: Sequence[Tensor | None], step: Step) -> None:
-        (weight, rest), numel = master, grad.numel()
-        assert (None if rest is None else rest.dtype) == REST_DTYPE.get(weight.dtype)
-        assert all(tensor is None or tensor.dtype == torch.float32 for tensor in state)
+    def update(
+        self,
+        master: Master,
+        grad: Tensor,
+        state: Sequence[Tensor | None],
+        step: Step,
+        into: tuple[Master, Sequence[Tensor | None]] | None = None,
+    ) -> None:
+        """With `into`, the results go to that master and state instead."""
+        numel, dtypes = grad.numel(), _dtypes(master, state)
+        assert dtypes[1] == REST_DTYPE.get(master.weight.dtype) and set(dtypes[2:]) <= {torch.float32, None}
+        assert into is None or _dtypes(*into) == dtypes
+        addresses = _addresses(master, state, numel)
         self._runner.update(
-            _address(weight, numel),
-            _address(rest, numel),
-            self._dtypes[weight.dtype],
+            addresses,
+            addresses if into is None else _addresses(*into, numel),
+            self._dtypes[master.weight.dtype],
             _address(grad, numel),
             self._dtypes[grad.dtype],
-            [_address(tensor, numel) for tensor in state] + [0] * (MOST_STATES - len(state)),
             numel,
             self._rules[step.rule],
             step.numbers,
@@ -49,6 +57,14 @@ class NativeKernels:
             _address(total, numel), _address(value, numel), self._dtypes[value.dtype], numel, scale, overwrite
         )
         return math.sqrt(squares)
+
+
+def _dtypes(master: Master, state: Sequence[Tensor | None]) -> list[torch.dtype | None]:
+    return [None if tensor is None else tensor.dtype for tensor in (*master, *state)]
+
+
+def _addresses(master: Master, state: Sequence[Tensor | None], numel: int) -> list[int]:
+    return [_address(tensor, numel) for tensor in (*master, *state)] + [0] * (MOST_STATES - len(state))
 
 
 def _address(tensor: Tensor | None, numel: int) -> int:

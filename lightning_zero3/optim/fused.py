@@ -1,35 +1,30 @@
-"""The fused step of a known optimizer: one pass over each shard, behind the next forward.
-
-`optimizer.state` keeps the optimizer's own keys and meaning. Its tensors are sharded ones over planes in the weights'
-own layout, so each rank has the state of exactly the weights that it owns.
-"""
+"""The fused step of a known optimizer: one pass over each shard, behind backward or the next forward."""
 
 import hashlib
 import math
 import warnings
-import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Container, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from lightning_zero3.ops.master import REST_DTYPE, master_dtype
 from lightning_zero3.ops.rules import Hyperparameters, Step
+from lightning_zero3.optim.early import EarlyUpdates, Factors
 from lightning_zero3.optim.known import Recipe
-from lightning_zero3.optim.routes import Piece, Routes, Update
+from lightning_zero3.optim.routes import Routes
+from lightning_zero3.optim.state import FusedState
+from lightning_zero3.optim.update import Piece, Update
 from lightning_zero3.partition.cache import Pass
 from lightning_zero3.partition.chunk import Chunk, Slot
+from lightning_zero3.partition.gradients import Sum
 from lightning_zero3.partition.layout import Span, only_padding_between
 from lightning_zero3.partition.parameter import BoundParameter
 from lightning_zero3.partition.partitioner import bindings_of
-from lightning_zero3.partition.plane import Bundle, Plane
-from lightning_zero3.partition.source import InPlane, Source
-from lightning_zero3.partition.tensor import shows_source, wrap
-from lightning_zero3.partition.view import blank_like, flat_in_order_of
+from lightning_zero3.partition.plane import Bundle
 from lightning_zero3.planning.planner import FixedPlanner
-from lightning_zero3.storage.tiers import Role, Tier
+from lightning_zero3.storage.tiers import Tier
 
 _TELL_RATES_AT_STEP = 4
 
@@ -37,6 +32,10 @@ _TELL_RATES_AT_STEP = 4
 class Group(NamedTuple):
     hyperparameters: Hyperparameters
     maximize: bool
+
+    def step(self, count: float, grad_scale: float, grad_bound: float) -> Step:
+        rule, constants, l2, shrink, *_ = self.hyperparameters.step(count)
+        return Step(rule, constants, l2, shrink, -grad_scale if self.maximize else grad_scale, grad_bound)
 
 
 class Member(NamedTuple):
@@ -48,9 +47,10 @@ class FusedStep:
     def __init__(self, optimizer: torch.optim.Optimizer, recipe: Recipe, planner: FixedPlanner) -> None:
         self._optimizer, self._recipe = optimizer, recipe
         self._planner, self._partitioner = planner, planner.partitioner
-        self._routes, self._steps = Routes(planner.partitioner), 0
-        self._planes: weakref.WeakKeyDictionary[Chunk, dict[str, Plane]] = weakref.WeakKeyDictionary()
-        self._sources: weakref.WeakKeyDictionary[Slot, dict[str, weakref.ref[Source]]] = weakref.WeakKeyDictionary()
+        self._state = FusedState(optimizer, recipe.counts_steps)
+        self._routes, self._early = Routes(planner.partitioner), EarlyUpdates(planner.partitioner, self._foresee)
+        self._by_chunk: dict[Chunk, list[Member]] = {}  # Of the latest step, in the order of their spans.
+        self._steps = 0
         self._warned_of_differing_options = False
 
     def missing_keys(self) -> dict[Chunk, set[str]]:
@@ -77,34 +77,36 @@ class FusedStep:
         if not math.isfinite(partitioner.accumulators.own_norm(slots)):  # This also waits for the last gradient.
             warnings.warn("A gradient is not finite. As under DDP, the step is taken all the same.", stacklevel=1)
         groups, position = self._agree(groups, slots)
-        by_chunk: dict[Chunk, list[Member]] = {}
-        for member in members:
-            by_chunk.setdefault(member.bound.slot.chunk, []).append(member)
+        self._by_chunk = {}
+        for member in sorted(members, key=lambda member: member.bound.slot.span):
+            self._by_chunk.setdefault(member.bound.slot.chunk, []).append(member)
+        self._early.stop()
         with self._planner.step(self._promises(groups, members)):
-            for chunk in self._in_order(by_chunk, position):
-                self._update(chunk, groups, by_chunk[chunk])
+            for chunk in self._in_order(self._by_chunk, position):
+                self._update(chunk, groups)
+            if slots:
+                self._end_step(sums[slots[0]])
         # Backward through a graph from before the step must fail, as it does in torch.
         torch.autograd.graph.increment_version([bound.parameter for _, bound in members])
-        self._steps += 1
-        if self._steps == _TELL_RATES_AT_STEP and self._routes.cpu.numel and self._routes.streamed.numel:
-            self._planner.tell(_describe(self._routes))
         return slots
 
     def take_over_state(self) -> None:
-        """Move state that was loaded, or made by the optimizer, into our planes. Collective."""
+        """Collective."""
         groups = self._groups()
         for number, bound in self._members(groups):
-            state = self._optimizer.state.get(bound.parameter, {})
-            for key in filter(None, groups[number].hyperparameters.keys):
-                if isinstance(value := state.get(key), Tensor) and not value.is_sparse:
-                    self._own(bound, state, key)
+            self._state.take_over(bound, groups[number].hyperparameters.keys)
 
-    def _groups(self) -> dict[int, Group]:
+    def close(self) -> None:
+        self._early.close()
+        self._by_chunk = {}
+
+    def _groups(self, only: Container[int] | None = None) -> dict[int, Group]:
         """Those that a kernel covers, by their numbers."""
         return {
             number: Group(hyperparameters, bool(group.get("maximize")))
             for number, group in enumerate(self._optimizer.param_groups)
-            if not group.get("differentiable") and (hyperparameters := self._recipe.read(self._optimizer, group))
+            if (only is None or number in only) and not group.get("differentiable")
+            if (hyperparameters := self._recipe.read(self._optimizer, group))
         }
 
     def _members(self, groups: Iterable[int]) -> Iterator[Member]:
@@ -115,7 +117,7 @@ class FusedStep:
     def _missing(self, groups: dict[int, Group], members: Iterable[Member]) -> dict[Chunk, set[str]]:
         missing: dict[Chunk, set[str]] = {}
         for number, chunk in {(number, bound.slot.chunk) for number, bound in members}:
-            keys = {key for key in groups[number].hyperparameters.keys if key} - self._planes.get(chunk, {}).keys()
+            keys = {key for key in groups[number].hyperparameters.keys if key} - self._state.planes(chunk).keys()
             if keys or chunk.lacks_master:
                 missing.setdefault(chunk, set()).update(keys)
         return missing
@@ -162,70 +164,48 @@ class FusedStep:
 
         return sorted(chunks, key=turn)
 
-    def _update(self, chunk: Chunk, groups: dict[int, Group], members: Sequence[Member]) -> None:
-        accumulators = self._partitioner.accumulators
+    def _update(self, chunk: Chunk, groups: dict[int, Group]) -> None:
         chunk.keep_master()
-        runs: list[tuple[Span, tuple[str | None, ...], Step]] = []  # Of neighbours that take the same step.
-        for number, bound in sorted(members, key=lambda member: member.bound.slot.span):
-            (hyperparameters, maximize), total, span = groups[number], accumulators.sums[bound.slot], bound.slot.span
-            rule, constants, l2, shrink, *_ = hyperparameters.step(self._advance(bound, keys := hyperparameters.keys))
-            step = Step(rule, constants, l2, shrink, -total.scale if maximize else total.scale, total.bound)
-            if runs and runs[-1][1:] == (keys, step) and only_padding_between(runs[-1][0], span):
-                span = Span(runs.pop()[0].start, span.stop)
-            runs.append((span, keys, step))
-        planes, gradient = self._planes.get(chunk, {}), accumulators.planes[chunk]
-        pieces = deque(
-            Piece(own, tuple(planes[key] if key else None for key in keys), step)
-            for span, keys, step in runs
-            if (own := gradient.piece(span)[0]).numel
-        )
-        self._routes.submit(Update(chunk, gradient, list(planes.values()), pieces))
+        sums, steps = self._partitioner.accumulators.sums, []
+        for number, bound in self._by_chunk[chunk]:
+            group, total = groups[number], sums[bound.slot]
+            steps.append(group.step(self._state.advance(bound, group.hyperparameters.keys), total.scale, total.bound))
+        update = self._plan_update(chunk, groups, steps)
+        if not self._early.take(update):
+            self._routes.submit(update)
 
-    def _advance(self, bound: BoundParameter, keys: tuple[str | None, ...]) -> float:
-        """Make a parameter's state ready, and return the number of the step that it is about to take."""
-        if not any(keys):
-            return 1
-        state = self._optimizer.state[bound.parameter]
-        is_first = state.get(keys[0]) is None
-        for key in filter(None, keys):
-            self._own(bound, state, key)
-        if not self._recipe.counts_steps:
-            return 1 if is_first else 2
-        if not isinstance(step := state.get("step", 0), Tensor) or not step.is_cpu:
-            state["step"] = torch.tensor(float(step), dtype=torch.float32, device="cpu")
-        return state["step"].add_(1).item()
+    def _foresee(self, chunk: Chunk, factors: Factors) -> Update | None:
+        """The update of a whole chunk, if the next step is taken by the members of the last."""
+        members, planes = self._by_chunk.get(chunk, ()), self._state.planes(chunk)
+        groups = self._groups({number for number, _ in members})
+        if len(members) < len(chunk.layout.spans) or chunk not in self._partitioner.accumulators.planes:
+            return None
+        steps = []
+        for number, bound in members:
+            if number not in groups or set(filter(None, keys := groups[number].hyperparameters.keys)) != set(planes):
+                return None
+            steps.append(groups[number].step(self._state.next_count(bound, keys), *factors))
+        return self._plan_update(chunk, groups, steps)
 
-    def _own(self, bound: BoundParameter, state: dict[str, Any], key: str) -> None:
-        """Make `state[key]` a tensor over our plane, with the values that it has or should start with."""
-        slot, chunk, partitioner = bound.slot, bound.slot.chunk, self._partitioner
-        sources, value = self._sources.setdefault(slot, {}), state.get(key)
-        earlier = sources[key]() if key in sources else None
-        if earlier is not None and value is not None and shows_source(value, earlier, bound.parameter):
-            return
-        dtype, name, planes = master_dtype(chunk.dtype), f"{key} of {slot.name}", self._planes.setdefault(chunk, {})
-        if value is not None and value.shape != bound.parameter.shape:
-            raise ValueError(
-                f"The optimizer's {name} has shape {tuple(value.shape)}, but the parameter has "
-                f"{tuple(bound.parameter.shape)}. Delete a parameter's state when its shape changes."
+    def _plan_update(self, chunk: Chunk, groups: dict[int, Group], steps: Sequence[Step]) -> Update:
+        """Neighbours that take the same step become one piece."""
+        planes, gradient = self._state.planes(chunk), self._partitioner.accumulators.planes[chunk]
+        runs: list[Piece] = []
+        for (number, bound), step in zip(self._by_chunk[chunk], steps, strict=True):
+            span, state = bound.slot.span, tuple(planes[k] if k else None for k in groups[number].hyperparameters.keys)
+            if runs and runs[-1][1:] == (state, step) and only_padding_between(runs[-1].span, span):
+                span = Span(runs.pop().span.start, span.stop)
+            runs.append(Piece(span, state, step))
+        pieces = (Piece(gradient.piece(span)[0], state, step) for span, state, step in runs)
+        return Update(chunk, gradient, list(planes.values()), deque(piece for piece in pieces if piece.span.numel))
+
+    def _end_step(self, total: Sum) -> None:
+        cpu, streamed = self._routes.cpu, self._routes.streamed
+        spare_bytes = self._planner.spare_host_bytes() if cpu.numel else 0
+        self._early.end_step(list(self._by_chunk), (total.scale, total.bound), cpu.per_second, spare_bytes)
+        self._steps += 1
+        if self._steps == _TELL_RATES_AT_STEP and cpu.numel and streamed.numel:
+            self._planner.tell(
+                f"lightning-zero3 updates offloaded state at {cpu.per_second / 1e9:.1f} G parameters a second on the "
+                f"CPU, and at {streamed.per_second / 1e9:.1f} more streamed through the device."
             )
-        if key not in planes:
-            planes[key] = partitioner.store.allocate(name, chunk.layout, dtype, Role.STATE, chunk.bundle)
-        if earlier is not None:
-            earlier.move_out()
-        initial = self._optimizer.defaults.get("initial_accumulator_value", 0)
-        if value is None and (initial or key in sources):  # Otherwise the plane has zeros in this place.
-            value = torch.full(bound.parameter.shape, initial, dtype=dtype, device="cpu")
-        source = Source(name, slot.span.numel, InPlane(name, planes[key], slot.span))
-        sources[key] = weakref.ref(source)
-        if value is not None:
-            source.write(flat_in_order_of(bound.parameter, value.to_dense() if value.is_sparse else value, dtype))
-        state[key] = wrap(source, blank_like(bound.parameter, dtype), partitioner.device)
-
-
-def _describe(routes: Routes) -> str:
-    cpu, streamed = routes.cpu, routes.streamed
-    return (
-        f"lightning-zero3 updates offloaded state at {cpu.per_second / 1e9:.1f} G parameters a second on the CPU, and "
-        f"at {streamed.per_second / 1e9:.1f} streamed through the device, which does "
-        f"{streamed.numel / (cpu.numel + streamed.numel):.0%} of it."
-    )

@@ -86,7 +86,8 @@ class OffloadOptimizer:
 
     def detach(self) -> None:
         """Give the optimizer its own step back. Its state stays sharded, and shows the host as its device."""
-        if self._hook is not None:
+        if self._fused is not None and self._hook is not None:
+            self._fused.close()
             self._hook.remove()
         if vars(self.optimizer).get("step") is self._step_method:  # Otherwise it was wrapped again, and stays idle.
             del self.optimizer.step

@@ -9,62 +9,26 @@ the rates measured so far. So each does the share that its speed earns, and chun
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from lightning_zero3 import torch_private
 from lightning_zero3.ops import reference
 from lightning_zero3.ops.kernels import KernelSet
-from lightning_zero3.ops.master import Master, master_dtype
-from lightning_zero3.ops.rules import Step
-from lightning_zero3.partition.chunk import Chunk
-from lightning_zero3.partition.layout import Span
+from lightning_zero3.ops.master import master_dtype
+from lightning_zero3.optim.update import CPU_TURN_NUMEL, Piece, Update
 from lightning_zero3.partition.partitioner import Partitioner
 from lightning_zero3.partition.placement import Route
-from lightning_zero3.partition.plane import HOST, Plane
+from lightning_zero3.partition.plane import HOST
 from lightning_zero3.storage.conveyor import LANES, Cargo, Load
 from lightning_zero3.storage.streams import staged
 from lightning_zero3.storage.tiers import TILE_NUMEL, Tier
 
-_CPU_TURN_NUMEL = 1 << 25  # About 7 ms: long against the Python between turns, and short against a step.
 _LEAST_CONVEYOR_BYTES = 32 << 20  # With smaller tiles, streaming takes more Python than it is worth.
-
-
-class Piece(NamedTuple):
-    """Elements of this rank's shard that take the same step."""
-
-    span: Span
-    state: tuple[Plane | None, ...]
-    step: Step
-
-
-@dataclass(eq=False)
-class Update:
-    chunk: Chunk
-    gradient: Plane
-    state: Sequence[Plane]
-    pieces: deque[Piece]  # Those that no route has taken yet.
-    under_way: int = field(default=0, init=False)  # Tiles on the conveyor.
-    only_streamed: bool = field(default=False, init=False)
-
-    @property
-    def written(self) -> list[Plane]:
-        return [*self.chunk.planes, *self.state]
-
-    def planes_of(self, piece: Piece) -> list[Plane]:
-        return [self.gradient, *self.chunk.planes, *filter(None, piece.state)]
-
-    def apply(self, kernels: KernelSet, piece: Piece, tensors: Sequence[Tensor]) -> None:
-        """`tensors` are as `planes_of` lists them."""
-        rest = iter(tensors[1:])
-        master = Master(*(next(rest) for _ in self.chunk.planes))
-        kernels.update(master, tensors[0], [next(rest) if plane else None for plane in piece.state], piece.step)
 
 
 @dataclass
@@ -152,7 +116,7 @@ class Routes:
             with self._change:
                 if not update.pieces:
                     return
-                piece = _cut(update.pieces, 0, _CPU_TURN_NUMEL)
+                piece = update.take(CPU_TURN_NUMEL)
             yield piece
 
     def _next_load(self) -> Load | None:
@@ -170,7 +134,7 @@ class Routes:
                 is_far_enough = ahead_numel > tile_numel * (1 + LANES * min(speed_ratio, 4))
                 if update.only_streamed or (is_far_enough and self._is_worth_streaming(update)):
                     update.under_way += 1
-                    return self._load(update, _cut(update.pieces, -1, tile_numel))
+                    return self._load(update, update.take(tile_numel, from_back=True))
         return None
 
     def _load(self, update: Update, piece: Piece) -> Load:
@@ -195,14 +159,3 @@ class Routes:
             with self._change:
                 self._failure = journey.exception()
                 self._change.notify_all()
-
-
-def _cut(pieces: deque[Piece], end: int, most_numel: int) -> Piece:
-    """Take up to `most_numel` elements from the front (0) or the back (-1)."""
-    piece = pieces[end]
-    if piece.span.numel <= most_numel:
-        del pieces[end]
-        return piece
-    taken, left = piece.span.cut_front(most_numel) if end == 0 else piece.span.cut_back(most_numel)
-    pieces[end] = piece._replace(span=left)
-    return piece._replace(span=taken)

@@ -32,7 +32,7 @@ from lightning_zero3.partition.tensor import (
     wrap,
 )
 from lightning_zero3.partition.view import blank_like, flat_in_order_of
-from lightning_zero3.storage import machine
+from lightning_zero3.storage import host, machine
 from lightning_zero3.storage.tiers import format_bytes
 
 _NEWEST_LEFT_ALONE = 2  # A layer registers its weight and its bias, and only then initialises them.
@@ -65,7 +65,7 @@ class Draft(Home):
         if action == "read":
             return self._team.gather(self.shard, f"a read of {self._name}")
         with torch.inference_mode(False):
-            whole = torch.empty(self._layout.whole.numel, dtype=self.dtype, device=HOST)  # Untouched on other ranks.
+            whole = host.empty(self._layout.whole.numel, self.dtype)  # Untouched on other ranks.
             whole[: len(self._outgoing)].copy_(self._outgoing)
             self.shard = self._team.scatter(whole, f"a write to {self._name}")
         self._outgoing = self.shard[:0]

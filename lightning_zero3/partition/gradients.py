@@ -55,6 +55,7 @@ class Accumulators:
         self._device_is_adding = False
         self.planes: dict[Chunk, Plane] = {}
         self.sums: dict[Slot, Sum] = {}
+        self.listeners: list[Callable[[Chunk], None]] = []  # Called once a gradient is on its way into a plane.
         self.transit_bytes = 0
         self.transit_limit_bytes = 0
 
@@ -110,13 +111,30 @@ class Accumulators:
             elif on_device:
                 self.sums[slot] = Sum(self._kernels.on(total.device, total.dtype).accumulate(total, gradient, 1, first))
             else:
-                self.add_later([(slot, gradient)], 1.0, gradient.nbytes, self._store.streams.mark())
+                self._add_on_worker([(slot, gradient)], 1.0, gradient.nbytes, self._store.streams.mark())
+        self._announce(chunk)
         self.make_room()
 
     def add_later(
         self, pieces: Sequence[tuple[Slot, Tensor]], scale: float, nbytes: int, arrival: Callable[[], object]
     ) -> None:
         """Add this rank's pieces of some gradients in one chunk, on the worker, once `arrival` has returned."""
+        self._add_on_worker(pieces, scale, nbytes, arrival)
+        self._announce(pieces[0][0].chunk)
+
+    def mark(self) -> Callable[[], object]:
+        """A function by which another thread can block until every gradient added so far is in its plane."""
+        copied = self._store.streams.mark()
+        jobs = [work for _, work in self._in_transit if isinstance(work, Future)]
+        return lambda: (copied(), wait(jobs))
+
+    def _announce(self, chunk: Chunk) -> None:
+        for listener in self.listeners:
+            listener(chunk)
+
+    def _add_on_worker(
+        self, pieces: Sequence[tuple[Slot, Tensor]], scale: float, nbytes: int, arrival: Callable[[], object]
+    ) -> None:
         plane = self.planes[pieces[0][0].chunk]
         plane.wait()
         additions = []

@@ -180,7 +180,7 @@ class Partitioner:
     def _adopt_chunk(self, members: dict[str, nn.Parameter], layout: Layout, read_as: torch.dtype) -> Chunk:
         name, first = next(iter(members.items()))
         chunk = Chunk(self.store, next(self._chunk_numbers), name, layout, first.dtype, read_as)
-        packed = torch.zeros(layout.whole.numel, dtype=chunk.dtype, device=HOST)
+        packed = host.empty(layout.whole.numel, chunk.dtype).zero_()
         for parameter, span in zip(members.values(), layout.spans, strict=True):
             values = values_of(parameter, HOST) if isinstance(parameter, ShardedTensor) else parameter.detach()
             shown_in(packed[span.slice], blank_like(parameter)).copy_(values)

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import count
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -42,6 +43,14 @@ class Bundle:
     tier = Tier.HOST  # Where the next of them is made.
 
 
+class Spare(NamedTuple):
+    """Host memory for a shard's next values. It may be taken away at any time."""
+
+    memory: Tensor
+    receipt: Receipt
+    owner: object  # Which alone may write it. Two optimizers can have the same parameter.
+
+
 class Plane:
     def __init__(
         self, store: "Store", name: str, layout: Layout, dtype: torch.dtype, role: Role, bundle: Bundle
@@ -56,6 +65,7 @@ class Plane:
         )
         self.nbytes = layout.whole.numel * dtype.itemsize
         self.ticket = 0  # See Note [Tickets].
+        self.spare: Spare | None = None
         self.tier: Tier
         self.receipt: Receipt
         self.shard: Tensor  # This rank's part, which it alone writes.
@@ -188,6 +198,8 @@ class Store:
     def allocate(self, name: str, layout: Layout, dtype: torch.dtype, role: Role, bundle: Bundle) -> Plane:
         """A plane of zeros. Collective."""
         plane, tier = Plane(self, name, layout, dtype, role, bundle), self.tiers[role]
+        if self.footprint(layout, dtype.itemsize, role, Tier.HOST) > self.ledger.free(Tier.HOST):
+            self.drop_spares()
         if tier is None:
             fitting = [t for t in Tier if self.footprint(layout, dtype.itemsize, role, t) <= self.ledger.free(t)]
             tier = fitting[0] if len(fitting) == 1 else bundle.tier
@@ -206,6 +218,28 @@ class Store:
             self._place(plane, tier, plane.whole is not None, plane.shard)
             self.on_change(plane)
 
+    def give_spare(self, plane: Plane, owner: object) -> None:
+        receipt = self.ledger.charge(Tier.HOST, Role.SPARE, plane.shard.nbytes * len(self.team.node))
+        with torch.inference_mode(False):
+            memory = self._host_memory(len(plane.shard), plane.dtype, Role.SPARE, shared=False)
+        plane.spare = Spare(memory, receipt, owner)
+
+    def drop_spares(self) -> None:
+        for plane in self.planes():
+            plane.spare = None
+
+    def adopt_spares(self, planes: Sequence[Plane]) -> None:
+        """As `submit`, for a job whose results are in the spares already. Only what other ranks map is copied."""
+        copies = []
+        for plane in planes:
+            assert plane.spare is not None
+            if plane.whole is not None and self.team.size > 1:
+                copies.append(partial(plane.shard.copy_, plane.spare.memory))
+            else:
+                plane.shard, plane.spare = plane.spare.memory, plane.spare._replace(memory=plane.shard)
+                plane.whole = None if plane.whole is None else plane.shard
+        self.submit(lambda: [copy() for copy in copies], planes, planes[0].layout.whole)
+
     @contextmanager
     def steady(self) -> Iterator[None]:
         """No plane is moved behind the back of the code within. Elsewhere, any torch operator may set off a move."""
@@ -223,16 +257,20 @@ class Store:
             if tier is Tier.DEVICE:
                 memory = torch.zeros(numel, dtype=dtype, device=self.device)
             else:
-                if (key := (whole, plane.role)) not in self._arenas:
-                    self._arenas[key] = host.Arena(partial(self._map, shared=whole))
-                memory = self._arenas[key].take(numel * dtype.itemsize).view(dtype)
+                memory = self._host_memory(numel, dtype, plane.role, shared=whole)
             shard = memory[layout.shard(self.team.rank).slice] if whole else memory
             if values is not None:
                 shard.copy_(values)
         if tier is Tier.DEVICE:
             self.streams.drain("a worker uses new memory")
         plane.tier, plane.receipt, plane.shard, plane.whole = tier, receipt, shard, memory if whole else None
+        plane.spare = None
         self.changes += 1
+
+    def _host_memory(self, numel: int, dtype: torch.dtype, role: Role, shared: bool) -> Tensor:
+        if (shared, role) not in self._arenas:
+            self._arenas[shared, role] = host.Arena(partial(self._map, shared=shared))
+        return self._arenas[shared, role].take(numel * dtype.itemsize).view(dtype)
 
     def _map(self, nbytes: int, shared: bool) -> Tensor:
         memory = self.team.map_shared(nbytes) if shared else host.map_memory(nbytes)
@@ -309,6 +347,7 @@ class Store:
         self.closed = True
         self.pipeline.close(wait=together)
         self._toucher.close()
+        self.drop_spares()
         self.on_change = lambda plane: None
         if together:
             planes = dict(self._planes)

@@ -10,7 +10,7 @@ from lightning_zero3.storage import machine
 from lightning_zero3.storage.gauge import Gauge
 from lightning_zero3.storage.tiers import Role, Tier
 
-_HOST_SPARE_SHARE = 0.03  # Of the host's budget, for the rest of the process to grow into.
+_HOST_MARGIN = 0.03  # Of the host's budget, for the rest of the process to grow into.
 
 
 class Mover:
@@ -24,10 +24,14 @@ class Mover:
 
     @property
     def host_room_bytes(self) -> int:
-        """What this rank may still move to the host."""
+        """What this rank may still move to the host, where spares would make way."""
         ledger = self._store.ledger
-        room = min(ledger.free(Tier.HOST), machine.free_host_bytes()) - _HOST_SPARE_SHARE * ledger.limits[Tier.HOST]
-        return int(room) // len(self._store.team.node)
+        room = min(ledger.free(Tier.HOST), machine.free_host_bytes()) - _HOST_MARGIN * ledger.limits[Tier.HOST]
+        return int(room) // len(self._store.team.node) + self.spare_bytes
+
+    @property
+    def spare_bytes(self) -> int:
+        return self._store.ledger.used[Tier.HOST][Role.SPARE] // len(self._store.team.node)
 
     def arrange(self, room_bytes: int, promised: Mapping[Bundle, int], accumulating: bool) -> None:
         """Fill `room_bytes` of the device, counting the `promised` bytes of planes that are about to be made."""
@@ -51,7 +55,7 @@ class Mover:
         leaving = [plane for plane in astray if plane.tier is Tier.DEVICE]
         while coming or leaving:  # Both tiers may be nearly full, and then each move makes room for the next.
             if leaving and (not coming or leaving[-1].shard.nbytes <= self.host_room_bytes):
-                self._store.move(leaving.pop(), Tier.HOST)
+                self._offload(leaving.pop())
             else:
                 self._store.move(coming.pop(), Tier.DEVICE)
 
@@ -66,11 +70,16 @@ class Mover:
                     if freed_bytes + plane.shard.nbytes > host_room:
                         return freed_bytes > 0
                     bundle.tier = Tier.HOST
-                    self._store.move(plane, Tier.HOST)
+                    self._offload(plane)
                     freed_bytes += plane.shard.nbytes
             if freed_bytes >= nbytes:
                 break
         return freed_bytes > 0
+
+    def _offload(self, plane: Plane) -> None:
+        if self.spare_bytes and plane.shard.nbytes > self.host_room_bytes - self.spare_bytes:
+            self._store.drop_spares()
+        self._store.move(plane, Tier.HOST)
 
     def _by_merit(self) -> dict[Bundle, list[Plane]]:
         """Frozen chunks, which are cheapest; then in the order in which the next forward pass needs them."""

@@ -15,6 +15,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from lightning_zero3.partition.partitioner import Partitioner
+from lightning_zero3.partition.placement import Route
 from lightning_zero3.partition.plane import Bundle
 from lightning_zero3.planning.demand import Demand, size_of
 from lightning_zero3.planning.guard import Guard
@@ -25,7 +26,7 @@ from lightning_zero3.storage.tiers import Role, Tier
 
 _HEADROOM_SHARE = 0.2  # Of the activations, for the gaps between the allocator's blocks.
 # Shares of the device.
-_FIRST_SLACK, _MORE_SLACK, _MOST_SLACK = 0.015, 0.01, 0.1  # Left free besides. It grows while the allocator stalls.
+_FIRST_SLACK, _MORE_SLACK, _MOST_SLACK = 0.02, 0.01, 0.1  # Left free besides. It grows while the allocator stalls.
 _WORTH_A_MOVE = 0.01
 _WORTH_GUARDING = 0.001  # Smaller weights, with all their state, fit into the slack.
 
@@ -49,6 +50,10 @@ class FixedPlanner:
     def step(self, promised: Mapping[Bundle, int]) -> AbstractContextManager[None]:
         """Around our part of an optimizer's step, which will add the `promised` bytes to each bundle. Collective."""
         return nullcontext()
+
+    def spare_host_bytes(self) -> int:
+        """How much more host memory early updates may take."""
+        return 0
 
     def close(self) -> None:
         pass
@@ -124,6 +129,12 @@ class Planner(FixedPlanner):
             if self._told_bytes != self._mover.device_bytes and self._is_worth_telling():
                 self._told_bytes = self._mover.device_bytes
                 self.tell(describe_plan(self.partitioner, self._demand.nbytes, self._mover.host_room_bytes))
+
+    def spare_host_bytes(self) -> int:
+        options = self.partitioner.options
+        if options.state is not None or options.route is not Route.AUTO:
+            return 0
+        return self._mover.host_room_bytes // 2 - self._mover.spare_bytes
 
     def close(self) -> None:
         self._guard.disarm()

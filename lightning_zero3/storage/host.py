@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 _HUGE_PAGE_BYTES = 2 << 20
+_HEAP_LIMIT_BYTES = 31 << 20  # About where glibc stops using its heap, in which huge pages would waste memory.
 _ALIGNMENT_BYTES = 256
 _MFD_CLOEXEC = 1
 _MAP_FAILED = ctypes.c_void_p(-1).value
@@ -51,6 +52,15 @@ def map_memory(nbytes: int, descriptor: int | None = None) -> Tensor:
     with torch.inference_mode(False):
         memory = torch.frombuffer(buffer, dtype=torch.uint8)
     weakref.finalize(buffer, _unmap, os.getpid(), base, length, address).atexit = False
+    return memory
+
+
+def empty(numel: int, dtype: torch.dtype) -> Tensor:
+    """`torch.empty` with huge pages. Under a hypervisor, faulting small ones in was half of a large model's set-up."""
+    memory = torch.empty(numel, dtype=dtype, device="cpu")
+    if memory.nbytes > _HEAP_LIMIT_BYTES:
+        skipped = -memory.data_ptr() % mmap.PAGESIZE
+        _libc.madvise(memory.data_ptr() + skipped, memory.nbytes - skipped - mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
     return memory
 
 

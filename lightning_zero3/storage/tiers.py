@@ -17,6 +17,7 @@ class Role(Enum):
     MASTERS = "masters"
     GRADIENTS = "gradients"
     STATE = "optimizer state"
+    SPARE = "early updates"
 
 
 def format_bytes(nbytes: float) -> str:

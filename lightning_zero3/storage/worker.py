@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
+from types import TracebackType
 from typing import TypeVar
 
 import torch
@@ -20,6 +21,7 @@ class Worker:
         self._device = device
         self._thread = ThreadPoolExecutor(1, f"zero3-{name}", _prepare_thread, (device, cpus))
         self._failure: BaseException | None = None
+        self._traceback: TracebackType | None = None
 
     def submit(self, job: Callable[[], T], then: Callable[[], None] = lambda: None) -> Future[T]:
         """Queue `job`. `then` runs once its results are in memory, before the future is done."""
@@ -31,14 +33,14 @@ class Worker:
 
     def _run(self, job: Callable[[], T], then: Callable[[], None]) -> T:
         if self._failure is not None:
-            raise self._failure
+            raise self._failure.with_traceback(self._traceback)  # Each raise would otherwise lengthen it.
         try:
             with torch.no_grad():
                 result = job()
             finish_own_stream(self._device)
             then()
         except BaseException as error:
-            self._failure = error
+            self._failure, self._traceback = error, error.__traceback__
             raise
         return result
 

@@ -33,7 +33,7 @@ def _in_small_tiles(name, options, **settings):
 
     with ExitStack() as stack:
         stack.enter_context(patch.object(routes.Routes, "__init__", construct))
-        stack.enter_context(patch.multiple(routes, _CPU_TURN_NUMEL=256, _LEAST_CONVEYOR_BYTES=0))
+        stack.enter_context(patch.multiple(routes, CPU_TURN_NUMEL=256, _LEAST_CONVEYOR_BYTES=0))
         stack.enter_context(patch.multiple(conveyor, _LEAST_LANE_BYTES=3000, _MOST_LANE_BYTES=3000))
         seen = observe(partial(fit, name), options, delays=True, **settings)
     return seen, (made[0].cpu.numel > 0, made[0].streamed.numel > 0)

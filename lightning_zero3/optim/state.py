@@ -1,0 +1,85 @@
+"""A fused optimizer's state.
+
+`optimizer.state` keeps the optimizer's own keys and meaning. Its tensors are sharded ones over planes in the weights'
+own layout, so each rank has the state of exactly the weights that it owns.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_zero3.ops.master import master_dtype
+from lightning_zero3.partition.chunk import Chunk, Slot
+from lightning_zero3.partition.parameter import BoundParameter
+from lightning_zero3.partition.plane import Plane
+from lightning_zero3.partition.source import InPlane, Source
+from lightning_zero3.partition.tensor import shows_source, wrap
+from lightning_zero3.partition.view import blank_like, flat_in_order_of
+from lightning_zero3.storage.tiers import Role
+
+Keys = tuple[str | None, ...]
+
+
+class FusedState:
+    def __init__(self, optimizer: torch.optim.Optimizer, counts_steps: bool) -> None:
+        self._optimizer, self._counts_steps = optimizer, counts_steps
+        self._planes: weakref.WeakKeyDictionary[Chunk, dict[str, Plane]] = weakref.WeakKeyDictionary()
+        self._sources: weakref.WeakKeyDictionary[Slot, dict[str, weakref.ref[Source]]] = weakref.WeakKeyDictionary()
+
+    def planes(self, chunk: Chunk) -> dict[str, Plane]:
+        return self._planes.get(chunk, {})
+
+    def next_count(self, bound: BoundParameter, keys: Keys) -> float:
+        """The number of a parameter's next step. Where the optimizer keeps none, only the first is told apart."""
+        state = self._optimizer.state.get(bound.parameter, {})
+        if self._counts_steps:
+            return float(state.get("step", 0)) + 1
+        return 1 if state.get(keys[0]) is None else 2
+
+    def advance(self, bound: BoundParameter, keys: Keys) -> float:
+        """Make a parameter's state ready for its next step, count that, and return its number. Collective."""
+        count = self.next_count(bound, keys)
+        for key in filter(None, keys):
+            self._own(bound, self._optimizer.state[bound.parameter], key)
+        if self._counts_steps:
+            state = self._optimizer.state[bound.parameter]
+            if isinstance(step := state.get("step"), Tensor) and step.is_cpu:
+                step.fill_(count)
+            else:
+                state["step"] = torch.tensor(count, dtype=torch.float32, device="cpu")
+        return count
+
+    def take_over(self, bound: BoundParameter, keys: Keys) -> None:
+        """Move state that was loaded, or made by the optimizer, into our planes. Collective."""
+        state = self._optimizer.state.get(bound.parameter, {})
+        for key in filter(None, keys):
+            if isinstance(value := state.get(key), Tensor) and not value.is_sparse:
+                self._own(bound, state, key)
+
+    def _own(self, bound: BoundParameter, state: dict[str, Any], key: str) -> None:
+        """Make `state[key]` a tensor over our plane, with the values that it has or should start with."""
+        slot, chunk = bound.slot, bound.slot.chunk
+        sources, value = self._sources.setdefault(slot, {}), state.get(key)
+        earlier = sources[key]() if key in sources else None
+        if earlier is not None and value is not None and shows_source(value, earlier, bound.parameter):
+            return
+        dtype, name, planes = master_dtype(chunk.dtype), f"{key} of {slot.name}", self._planes.setdefault(chunk, {})
+        if value is not None and value.shape != bound.parameter.shape:
+            raise ValueError(
+                f"The optimizer's {name} has shape {tuple(value.shape)}, but the parameter has "
+                f"{tuple(bound.parameter.shape)}. Delete a parameter's state when its shape changes."
+            )
+        if key not in planes:
+            planes[key] = chunk.store.allocate(name, chunk.layout, dtype, Role.STATE, chunk.bundle)
+        if earlier is not None:
+            earlier.move_out()
+        initial = self._optimizer.defaults.get("initial_accumulator_value", 0)
+        if value is None and (initial or key in sources):  # Otherwise the plane has zeros in this place.
+            value = torch.full(bound.parameter.shape, initial, dtype=dtype, device="cpu")
+        source = Source(name, slot.span.numel, InPlane(name, planes[key], slot.span))
+        sources[key] = weakref.ref(source)
+        if value is not None:
+            source.write(flat_in_order_of(bound.parameter, value.to_dense() if value.is_sparse else value, dtype))
+        state[key] = wrap(source, blank_like(bound.parameter, dtype), chunk.store.device)
