@@ -1,7 +1,8 @@
-"""The private torch APIs still do what we use them for. The rest of the suite covers those that need ranks."""
+"""The private torch APIs still do what we use them for. Other tests cover those that need ranks or a graph."""
 
 import weakref
 
+import pytest
 import torch
 from torch import nn
 
@@ -45,3 +46,93 @@ def test_sharing_of_memory_is_seen():
     assert not torch_private.has_memory_to_itself(parameter)
     del tensor
     assert torch_private.has_memory_to_itself(parameter)
+
+
+class Wrapper(torch.Tensor):
+    """Enough of a subclass for the compiler to take it for one that it can trace."""
+
+    __torch_function__ = torch_private.no_torch_function
+    __tensor_flatten__ = __tensor_unflatten__ = None
+
+    @classmethod
+    def __torch_dispatch__(cls, operator, types, args=(), kwargs=None):
+        if operator is aten.detach.default:
+            return wrapper()
+        return False if operator is aten.is_same_size.default else NotImplemented
+
+
+def wrapper(offset=0):
+    return torch_private.make_wrapper(Wrapper, (2,), (1,), offset, torch.float32, torch.device("cpu"))
+
+
+def test_one_wrapper_can_have_its_own_dispatch():
+    special, other = wrapper(), wrapper()
+    torch_private.set_own_dispatch(special, lambda *_: True)
+    assert aten.is_same_size(special, special) and not aten.is_same_size(other, other)
+
+
+def test_wrappers_can_share_a_storage():
+    base, view = wrapper(), wrapper(offset=3)
+    torch_private.share_storage(view, base)
+    assert view.untyped_storage() is base.untyped_storage() and view.storage_offset() == 3
+
+
+def test_a_class_can_be_exempt_from_swapping():
+    module = nn.ParameterList([nn.Parameter(wrapper())])
+    reference = weakref.ref(module[0])  # `swap_tensors` would refuse it.
+    with pytest.raises(RuntimeError, match="swap"):
+        module.float()
+    torch_private.exempt_from_swapping(Wrapper)
+    assert module.float()[0] is reference()
+
+
+def test_versions():
+    with torch.inference_mode():
+        uncounted = torch.ones(1).add_(1)
+    assert [torch_private.version(tensor) for tensor in (torch.ones(1).add_(1), uncounted)] == [1, 0]
+
+
+def test_the_compilers_stages_are_told_apart():
+    stages = []
+
+    @torch.compiler.allow_in_graph
+    def probe(tensor):
+        with torch_private.outside_tracing():
+            stages.append((torch_private.in_compiler(), torch_private.is_functional(tensor), type(torch.ones(1))))
+        return tensor + 1
+
+    torch.compile(lambda tensor: probe(tensor), backend="aot_eager")(torch.ones(1))
+    assert set(stages) == {(True, False, torch.Tensor), (True, True, torch.Tensor)} and not torch_private.in_compiler()
+
+
+def test_what_a_marked_class_calls_is_not_compiled():
+    def helper(tensor):
+        return tensor + torch.compiler.is_dynamo_compiling()
+
+    def results(mark):
+        class Caller:
+            def run(self, tensor):
+                torch._dynamo.graph_break()
+                return helper(tensor)
+
+        mark(Caller)
+        return torch.compile(lambda tensor: Caller().run(tensor), backend="eager")(torch.zeros(1)).item()
+
+    assert results(lambda cls: cls) == 1
+    torch.compiler.reset()
+    assert results(torch_private.never_compiled) == 0
+
+
+def test_a_hidden_package_is_not_traced():
+    torch_private.hide_from_dynamo("lightning_zero3")
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="skipped"):
+        torch.compile(lambda tensor: torch_private.version(tensor), backend="eager", fullgraph=True)(torch.ones(1))
+
+
+def test_a_parameter_that_changed_in_place_is_checked_again():
+    module, graphs = nn.Linear(2, 2), []
+    compiled = torch.compile(lambda: module.bias + 1, backend=lambda graph, _: graphs.append(graph) or graph)
+    compiled()
+    torch_private.swap_contents(module.bias, nn.Parameter(torch.ones(2, dtype=torch.float64)))
+    torch_private.recheck_parameters(module)
+    assert (compiled().dtype, len(graphs), list(module.state_dict())) == (torch.float64, 2, ["weight", "bias"])

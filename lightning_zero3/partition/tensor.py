@@ -16,10 +16,12 @@ import torch
 from torch import Tensor, nn
 
 from lightning_zero3 import torch_private
+from lightning_zero3.partition import tracing
 from lightning_zero3.partition.dispatch import dispatch
 from lightning_zero3.partition.gradients import InAccumulator
 from lightning_zero3.partition.plane import HOST
 from lightning_zero3.partition.source import Cast, Private, Source
+from lightning_zero3.partition.tracing import Outline
 from lightning_zero3.partition.view import SourceView, blank_like, flat_in_order_of, is_whole, values_of
 
 # The descriptors that `ShardedTensor` overrides.
@@ -41,6 +43,7 @@ class Binding(Protocol):
     def take_copy(self, copy: Tensor) -> None: ...
 
 
+@torch_private.never_compiled
 class ShardedTensor(SourceView):
     zero3_binding: Binding | None = None
     zero3_plain_class: type[Tensor] = Tensor  # What it was before it was sharded.
@@ -49,12 +52,26 @@ class ShardedTensor(SourceView):
     __torch_function__ = torch_private.no_torch_function
 
     @classmethod
-    @torch.compiler.disable
-    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return dispatch(operator, args, kwargs or {})
 
     def zero3_like(self, geometry: Tensor, source: Source | None = None) -> "ShardedTensor":
         return wrap(source or self.zero3_source, geometry, self.device)
+
+    # What `torch.compile` asks of a subclass. See Note [Compiling].
+
+    zero3_handle = property(tracing.handle_of)
+    _stable_hash_for_caching = tracing.cache_key
+
+    def __tensor_flatten__(self) -> tuple[list[str], Outline]:
+        return ["zero3_handle"], tracing.outline_of(self)
+
+    @tracing.OnceCompiled
+    def __tensor_unflatten__(cls: Any, inner: dict[str, Tensor], outline: Outline, size: Any, stride: Any) -> Tensor:
+        tensor = torch_private.make_wrapper(cls, size, stride, outline.offset, outline.dtype, outline.device)
+        tensor.zero3_source = tracing.source_of(inner["zero3_handle"], outline)
+        tracing.mark_if_traced(tensor)
+        return tensor
 
     @property
     def data(self) -> Tensor:
@@ -97,12 +114,18 @@ class ShardedTensor(SourceView):
 
     def data_ptr(self) -> int:
         """The address of a copy, for code that reads through a pointer, such as a Triton kernel."""
+        if self._is_for_compiler():
+            return 0
         return self._lend().data_ptr() + int(self.storage_offset()) * self.element_size()
 
     const_data_ptr = data_ptr
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        return self._lend().untyped_storage()
+        return super().untyped_storage() if self._is_for_compiler() else self._lend().untyped_storage()
+
+    def _is_for_compiler(self) -> bool:
+        """It looks at storages only to learn what is a view of what, so nothing need be fetched."""
+        return tracing.is_traced(self) or torch_private.in_compiler()
 
     def _lend(self) -> Tensor:
         source = self.zero3_source
@@ -134,6 +157,8 @@ class ShardedTensor(SourceView):
         return values_of(self, HOST).tolist()
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        if self._is_for_compiler():
+            return f"ShardedTensor(size={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
         return repr(self._as_plain_class(self._copy()))
 
     def __format__(self, format_spec: str) -> str:
@@ -141,6 +166,8 @@ class ShardedTensor(SourceView):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickles as an ordinary tensor on the host, since a pickler keeps every tensor until it has seen them all."""
+        if tracing.is_traced(self):  # torch 2.11 makes its cache keys by pickling.
+            return str, (tracing.cache_key(self),)
         return self._as_plain_class(self._copy(HOST)).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -188,6 +215,7 @@ def on_host(values: Tensor, device: torch.device, name: str) -> ShardedTensor:
 def become(tensor: Tensor, value: Tensor) -> None:
     """`tensor.data = value`, where either may be sharded. The object, its attributes and its hooks stay."""
     was_sharded, is_sharded = isinstance(tensor, ShardedTensor), isinstance(value, ShardedTensor)
+    tracing.drop_handle(tensor)
     if was_sharded and is_sharded:
         _base_data.__set__(tensor, value)
     else:
@@ -221,6 +249,7 @@ def replace_values(tensor: ShardedTensor, value: Tensor) -> None:
     # A `p.data` that was kept brings its master back with it.
     dtype = value.zero3_source.home.dtype if isinstance(value, ShardedTensor) and is_whole(value) else None
     values, old = flat_in_order_of(tensor, value, dtype), weakref.ref(tensor.zero3_source)
+    tracing.drop_handle(tensor)
     tensor.zero3_source = Source(tensor.zero3_source.name, len(values), tensor.zero3_source.home)
     if (kept := old()) is not None:
         kept.move_out()

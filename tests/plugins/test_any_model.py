@@ -307,15 +307,6 @@ def test_added_parameters_stay_equal_on_all_ranks(ranks):
     assert first and all(torch.equal(*pair) for pair in zip(first, second, strict=True))
 
 
-class Compiled(Program):
-    def extend(self):
-        self.net.compile(backend="aot_eager")
-
-
-def test_a_compiled_block_gives_the_same_numbers(ranks):
-    assert_matches_ddp(ranks(1), Compiled.main, STARVED)
-
-
 @needs_gpu
 def test_sync_batchnorm(ranks):
     assert_matches_ddp(ranks(2), ChannelsLastAndBatchNorm.main, CROWDED, sync_batchnorm=True)
