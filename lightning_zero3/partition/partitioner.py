@@ -8,6 +8,7 @@ from itertools import count
 import torch
 from torch import Tensor, nn
 
+from lightning_zero3 import torch_private
 from lightning_zero3.ops.kernels import Kernels
 from lightning_zero3.ops.master import REST_DTYPE
 from lightning_zero3.partition.admission import check_parameters, check_untied
@@ -65,6 +66,7 @@ class Partitioner:
         plans = self._plan(new)
         self.store.ledger.require(self.options.weights, sum((self._cost(*plan) for plan in plans), Counter()))
         self.cache.expect([self._adopt_chunk(*plan).weight for plan in plans])
+        torch_private.recheck_parameters(self.module)
         if everywhere:
             make_drafts_whole(self.team)
         host.return_freed_memory()
