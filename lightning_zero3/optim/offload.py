@@ -25,6 +25,7 @@ from lightning_zero3.partition.tensor import ShardedTensor, on_host, refusing_po
 from lightning_zero3.storage.tiers import Role
 
 
+@torch_private.never_compiled
 class OffloadOptimizer:
     def __init__(self, optimizer: torch.optim.Optimizer, partitioner: Partitioner) -> None:
         self.optimizer, self._partitioner = optimizer, partitioner
