@@ -276,7 +276,7 @@ def add_joint_pass(edit: Callable[[fx.Graph], None]) -> None:
 def lower_in_place(operator: Operator, borrowing: Operator, may_borrow: Callable[[fx.Node], bool]) -> None:
     """Have Inductor call `operator` no earlier than the graph does, and `borrowing` instead where it `may_borrow`.
 
-    Inductor frees the result of `borrowing` as usual, but neither writes to that memory nor reuses it.
+    Both must give aligned memory. Inductor frees that of `borrowing` as usual, but neither writes to it nor reuses it.
     """
     from torch._inductor import ir, lowering
     from torch._inductor.virtualized import V
@@ -289,6 +289,8 @@ def lower_in_place(operator: Operator, borrowing: Operator, may_borrow: Callable
         borrows = may_borrow(graph.current_node)
         result = lowering.fallback_handler(borrowing if borrows else operator, False)(*args)
         call = next(each for each in reversed(graph.operations) if isinstance(each, ir.FallbackKernel))
+        # It would guess from the input on the host that the result is not aligned, and write slower kernels.
+        graph.unaligned_buffers.discard(call.outputs[0].get_name())
         if borrows:  # An alias is left alone. An alias of the operator's input would also live as long as that does.
             call.outputs[0].get_inputs_that_alias_output = lambda: [call.get_name()]
         if before is not None:

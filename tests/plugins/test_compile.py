@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.utils import counters
 from torch._functorch import config as functorch_config
+from torch._inductor import config as inductor_config
 from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
@@ -297,6 +298,12 @@ class Square(nn.Module):
         return inputs
 
 
+def hoist(nodes):
+    """What Inductor does between CUDA graphs: whatever waits for nothing goes first."""
+    return sorted(nodes, key=lambda node: bool(node.unmet_dependencies))
+
+
+@inductor_config.patch(_post_fusion_custom_pass=hoist, reorder_for_peak_memory=False)
 def test_inductor_fetches_by_each_use_and_leaves_the_values_alone(twins):
     sharded, plain = twins(Square())
     compiled, inputs = torch.compile(sharded, **INDUCTOR), torch.randn(16, 16, device=DEVICE, requires_grad=True)
@@ -410,6 +417,17 @@ def test_backward_refuses_a_weight_that_has_changed(twins):
         sharded.weight.mul_(2)
     with pytest.raises(RuntimeError, match="weight is needed for gradient computation, but has been modified"):
         result.sum().backward()
+
+
+def test_a_handle_does_not_outlive_its_values(twins):
+    sharded, _ = twins(nn.Linear(WIDTH, WIDTH))
+    compiled, inputs = torch.compile(sharded, **AOT), torch.ones(3, WIDTH, device=DEVICE)
+    compiled(inputs)
+    become(sharded.weight, on_host(torch.zeros(WIDTH, WIDTH), DEVICE, "zeros"))
+    assert torch.equal(compiled(inputs)[0], sharded.bias)
+    source = weakref.ref(sharded.weight.zero3_source)
+    sharded.weight = nn.Parameter(torch.ones(WIDTH, WIDTH, device=DEVICE))
+    assert source() is None
 
 
 def test_a_compiled_parameter_can_be_parametrized_and_converted(twins):
