@@ -27,6 +27,7 @@ from lightning_zero3.planning.planner import FixedPlanner
 from lightning_zero3.storage.tiers import Role
 
 
+@torch_private.never_compiled
 class OffloadOptimizer:
     def __init__(self, optimizer: torch.optim.Optimizer, planner: FixedPlanner) -> None:
         partitioner = planner.partitioner
