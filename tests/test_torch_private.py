@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from lightning_zero3 import torch_private
+from lightning_zero3.torch_private import compiler
 
 aten = torch.ops.aten
 
@@ -67,13 +68,13 @@ def wrapper(offset=0):
 
 def test_one_wrapper_can_have_its_own_dispatch():
     special, other = wrapper(), wrapper()
-    torch_private.set_own_dispatch(special, lambda *_: True)
+    compiler.set_own_dispatch(special, lambda *_: True)
     assert aten.is_same_size(special, special) and not aten.is_same_size(other, other)
 
 
 def test_wrappers_can_share_a_storage():
     base, view = wrapper(), wrapper(offset=3)
-    torch_private.share_storage(view, base)
+    compiler.share_storage(view, base)
     assert view.untyped_storage() is base.untyped_storage() and view.storage_offset() == 3
 
 
@@ -82,14 +83,14 @@ def test_a_class_can_be_exempt_from_swapping():
     reference = weakref.ref(module[0])  # `swap_tensors` would refuse it.
     with pytest.raises(RuntimeError, match="swap"):
         module.float()
-    torch_private.exempt_from_swapping(Wrapper)
+    compiler.exempt_from_swapping(Wrapper)
     assert module.float()[0] is reference()
 
 
 def test_versions():
     with torch.inference_mode():
         uncounted = torch.ones(1).add_(1)
-    assert [torch_private.version(tensor) for tensor in (torch.ones(1).add_(1), uncounted)] == [1, 0]
+    assert [compiler.version(tensor) for tensor in (torch.ones(1).add_(1), uncounted)] == [1, 0]
 
 
 def test_the_compilers_stages_are_told_apart():
@@ -97,12 +98,12 @@ def test_the_compilers_stages_are_told_apart():
 
     @torch.compiler.allow_in_graph
     def probe(tensor):
-        with torch_private.outside_tracing():
-            stages.append((torch_private.in_compiler(), torch_private.is_functional(tensor), type(torch.ones(1))))
+        with compiler.outside_tracing():
+            stages.append((compiler.in_compiler(), compiler.is_functional(tensor), type(torch.ones(1))))
         return tensor + 1
 
     torch.compile(lambda tensor: probe(tensor), backend="aot_eager")(torch.ones(1))
-    assert set(stages) == {(True, False, torch.Tensor), (True, True, torch.Tensor)} and not torch_private.in_compiler()
+    assert set(stages) == {(True, False, torch.Tensor), (True, True, torch.Tensor)} and not compiler.in_compiler()
 
 
 def test_what_a_marked_class_calls_is_not_compiled():
@@ -120,13 +121,13 @@ def test_what_a_marked_class_calls_is_not_compiled():
 
     assert results(lambda cls: cls) == 1
     torch.compiler.reset()
-    assert results(torch_private.never_compiled) == 0
+    assert results(compiler.never_compiled) == 0
 
 
 def test_a_hidden_package_is_not_traced():
-    torch_private.hide_from_dynamo("lightning_zero3")
+    compiler.hide_from_dynamo("lightning_zero3")
     with pytest.raises(torch._dynamo.exc.Unsupported, match="skipped"):
-        torch.compile(lambda tensor: torch_private.version(tensor), backend="eager", fullgraph=True)(torch.ones(1))
+        torch.compile(lambda tensor: compiler.version(tensor), backend="eager", fullgraph=True)(torch.ones(1))
 
 
 def test_a_parameter_that_changed_in_place_is_checked_again():
@@ -134,5 +135,32 @@ def test_a_parameter_that_changed_in_place_is_checked_again():
     compiled = torch.compile(lambda: module.bias + 1, backend=lambda graph, _: graphs.append(graph) or graph)
     compiled()
     torch_private.swap_contents(module.bias, nn.Parameter(torch.ones(2, dtype=torch.float64)))
-    torch_private.recheck_parameters(module)
+    compiler.recheck_parameters(module)
     assert (compiled().dtype, len(graphs), list(module.state_dict())) == (torch.float64, 2, ["weight", "bias"])
+
+
+def test_a_dispatch_mode_can_leave_from_under_another():
+    calls = []
+
+    class Notes(torch_private.DispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            calls.append(self)
+            return operator(*args, **kwargs or {})
+
+    ours, theirs = Notes(), Notes()
+    torch_private.add_dispatch_mode(ours)
+    with theirs:
+        with torch_private.without_dispatch_mode(ours):
+            torch.ones(1)
+        torch.ones(1)
+    assert torch_private.remove_dispatch_mode(ours) and not torch_private.remove_dispatch_mode(ours)
+    torch.ones(1)
+    assert calls == [theirs, theirs, ours]
+
+
+def test_a_profiler_may_start_inside_a_range():
+    with torch_private.profiler_range("before"):
+        (profiler := torch.profiler.profile()).start()
+    with torch_private.profiler_range("during"):
+        profiler.stop()
+    assert {"before", "during"} & {event.name for event in profiler.events()} == {"during"}

@@ -56,11 +56,12 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser("run", help="time rows")
     _add_work(run, rows=list(ROWS), steps=7, clips=[CLIP], learning_rate=1e-5)
     run.add_argument("--precision", choices=["bf16-true", "bf16-mixed", "32-true"], default="bf16-true")
+    run.add_argument("--compile", action="store_true", help="each layer, with torch.compile")
     run.add_argument("--trace", metavar="FOLDER", help="for a profile of one more step after each phase")
 
     check = commands.add_parser("check", help="compare our masters with those of torch's AdamW")
     _add_work(check, rows=_ROUTES, steps=2, clips=[CLIP, None], learning_rate=1e-4)
-    check.set_defaults(precision="bf16-true", trace=None)
+    check.set_defaults(precision="bf16-true", trace=None, compile=False)
 
     table = commands.add_parser("report", help="print the tables of any records")
     table.add_argument("files", nargs="*", type=Path, help="to merge; by default, that of --records")
@@ -105,6 +106,7 @@ def _jobs(command: argparse.Namespace) -> list[Job]:
             options=dict({"zero3": command.zero3, "deepspeed": command.deepspeed}.get(ROWS[row][0], [])),
             trace=command.trace,
             check=check,
+            compile_layers=command.compile,
         )
         for clip in command.clip
         for row in command.rows

@@ -67,6 +67,7 @@ class Job:
     options: dict[str, Any] = field(default_factory=dict)  # Over the row's own.
     trace: str | None = None  # A folder.
     check: bool = False
+    compile_layers: bool = False
 
     @property
     def family(self) -> str:
@@ -81,7 +82,7 @@ class Job:
         """The part of a phase's record that is known before it runs."""
         return {
             "row": self.row,
-            "options": self.options,
+            "options": self.options | ({"compile": True} if self.compile_layers else {}),
             "size": self.size,
             "precision": self.precision,
             "accumulation": self.accumulation,

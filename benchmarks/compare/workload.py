@@ -30,6 +30,8 @@ def build(job: Job) -> nn.Module:
     model = LlamaForCausalLM(config)
     if size.checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
+    for layer in model.model.layers if job.compile_layers else ():
+        layer.compile()
     return model
 
 

@@ -25,9 +25,10 @@ from lightning_zero3.partition.plane import HOST
 from lightning_zero3.partition.tensor import ShardedTensor, on_host, refusing_pointers, wrap
 from lightning_zero3.planning.planner import FixedPlanner
 from lightning_zero3.storage.tiers import Role
+from lightning_zero3.torch_private import compiler
 
 
-@torch_private.never_compiled
+@compiler.never_compiled
 class OffloadOptimizer:
     def __init__(self, optimizer: torch.optim.Optimizer, planner: FixedPlanner) -> None:
         partitioner = planner.partitioner

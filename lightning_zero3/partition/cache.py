@@ -12,7 +12,8 @@ from enum import Enum, auto
 from torch import Tensor
 
 from lightning_zero3.partition.layout import Span
-from lightning_zero3.partition.plane import Plane, Store
+from lightning_zero3.partition.plane import Plane
+from lightning_zero3.partition.store import Store
 from lightning_zero3.storage.streams import Transfer
 
 # 6 ms of copying at 40 GB/s: enough to keep the link busy through an operator that reads no weight.

@@ -8,8 +8,9 @@ from torch import Tensor
 from lightning_zero3.ops.master import REST_DTYPE, Master, master_dtype
 from lightning_zero3.partition.cache import DeviceCache
 from lightning_zero3.partition.layout import Layout, Span
-from lightning_zero3.partition.plane import Bundle, Plane, Store
+from lightning_zero3.partition.plane import Bundle, Plane
 from lightning_zero3.partition.source import Home
+from lightning_zero3.partition.store import Store
 from lightning_zero3.storage.tiers import TILE_NUMEL, Role
 
 

@@ -21,8 +21,9 @@ from lightning_zero3.ops.kernels import Kernels
 from lightning_zero3.ops.master import master_dtype
 from lightning_zero3.ops.reference import norm
 from lightning_zero3.partition.chunk import Chunk, Slot
-from lightning_zero3.partition.plane import Plane, Store
+from lightning_zero3.partition.plane import Plane
 from lightning_zero3.partition.source import Home, Source
+from lightning_zero3.partition.store import Store
 from lightning_zero3.storage.streams import Transfer, staged
 from lightning_zero3.storage.tiers import TILE_NUMEL, Role, Tier
 from lightning_zero3.storage.worker import Worker

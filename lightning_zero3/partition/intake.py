@@ -10,8 +10,8 @@ from torch import Tensor
 from lightning_zero3 import torch_private
 from lightning_zero3.partition.chunk import Chunk, Slot
 from lightning_zero3.partition.gradients import Accumulators
-from lightning_zero3.partition.plane import Store
 from lightning_zero3.partition.reduction import Reducer, Round
+from lightning_zero3.partition.store import Store
 from lightning_zero3.partition.tensor import ShardedTensor, plain_gradient, set_plain_gradient
 
 

@@ -8,7 +8,6 @@ from itertools import count
 import torch
 from torch import Tensor, nn
 
-from lightning_zero3 import torch_private
 from lightning_zero3.ops.kernels import Kernels
 from lightning_zero3.ops.master import REST_DTYPE
 from lightning_zero3.partition.admission import check_parameters, check_untied
@@ -20,13 +19,15 @@ from lightning_zero3.partition.intake import Intake
 from lightning_zero3.partition.layout import Layout, pack
 from lightning_zero3.partition.parameter import BoundParameter
 from lightning_zero3.partition.placement import Options, Route, place
-from lightning_zero3.partition.plane import HOST, Store
+from lightning_zero3.partition.plane import HOST
+from lightning_zero3.partition.store import Store
 from lightning_zero3.partition.team import Team
 from lightning_zero3.partition.tensor import LOANS_KEPT, ShardedTensor, become, set_plain_gradient, wrap
 from lightning_zero3.partition.view import blank_like, shown_in, values_of
 from lightning_zero3.storage import host, machine
 from lightning_zero3.storage.conveyor import Conveyor
 from lightning_zero3.storage.tiers import Role, Tier
+from lightning_zero3.torch_private import compiler
 
 _MOST_TRANSIT_BYTES = 2 * 10**9
 _SMALL_COPIES_BYTES = 2 * 10**9  # Several ranks get whole copies back only if that is no strain on any machine.
@@ -69,7 +70,7 @@ class Partitioner:
         plans = self._plan(new)
         self.store.require(Role.WEIGHTS, sum((self._cost(*plan) for plan in plans), Counter()))
         self.cache.expect([self._adopt_chunk(*plan).weight for plan in plans])
-        torch_private.recheck_parameters(self.module)
+        compiler.recheck_parameters(self.module)
         if everywhere:
             make_drafts_whole(self.team)
         host.return_freed_memory()

@@ -19,7 +19,8 @@ from lightning_zero3 import torch_private
 from lightning_zero3.ops.master import master_dtype
 from lightning_zero3.partition.chunk import Chunk, Slot
 from lightning_zero3.partition.gradients import Accumulators
-from lightning_zero3.partition.plane import HOST, Store
+from lightning_zero3.partition.plane import HOST
+from lightning_zero3.partition.store import Store
 
 _PATIENCE_S = 2.0
 

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from lightning_zero3.partition.layout import Span
-from lightning_zero3.partition.plane import HOST, Plane, Store
+from lightning_zero3.partition.plane import HOST, Plane
+from lightning_zero3.partition.store import Store
 
 
 class Home(ABC):

@@ -23,6 +23,7 @@ from lightning_zero3.partition.plane import HOST
 from lightning_zero3.partition.source import Cast, Private, Source
 from lightning_zero3.partition.tracing import Outline
 from lightning_zero3.partition.view import SourceView, blank_like, flat_in_order_of, is_whole, values_of
+from lightning_zero3.torch_private import compiler
 
 # The descriptors that `ShardedTensor` overrides.
 _base_data: Any = Tensor.data
@@ -43,7 +44,7 @@ class Binding(Protocol):
     def take_copy(self, copy: Tensor) -> None: ...
 
 
-@torch_private.never_compiled
+@compiler.never_compiled
 class ShardedTensor(SourceView):
     zero3_binding: Binding | None = None
     zero3_plain_class: type[Tensor] = Tensor  # What it was before it was sharded.
@@ -125,7 +126,7 @@ class ShardedTensor(SourceView):
 
     def _is_for_compiler(self) -> bool:
         """It looks at storages only to learn what is a view of what, so nothing need be fetched."""
-        return tracing.is_traced(self) or torch_private.in_compiler()
+        return tracing.is_traced(self) or compiler.in_compiler()
 
     def _lend(self) -> Tensor:
         source = self.zero3_source

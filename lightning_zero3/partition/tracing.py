@@ -25,12 +25,11 @@ import torch
 from torch import Tensor, fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from lightning_zero3 import torch_private
 from lightning_zero3.partition.dispatch import dispatch
 from lightning_zero3.partition.plane import HOST
 from lightning_zero3.partition.source import Cast, Home, Source
 from lightning_zero3.partition.view import SourceView, map_views, shown_in, values_of
-from lightning_zero3.torch_private import Operator
+from lightning_zero3.torch_private import Operator, compiler
 
 aten = torch.ops.aten
 
@@ -74,7 +73,7 @@ class OnceCompiled:
         self.__func__ = method
 
     def __get__(self, view: SourceView | None, cls: type) -> Callable[..., Tensor]:
-        if view is None or "zero3_last_handle" in vars(view) or torch_private.in_compiler() or is_traced(view):
+        if view is None or "zero3_last_handle" in vars(view) or compiler.in_compiler() or is_traced(view):
             return MethodType(self.__func__, cls)
         raise AttributeError(self.__func__.__name__)
 
@@ -83,14 +82,14 @@ def handle_of(view: SourceView) -> Tensor:
     """Made when first asked for, and again after each change to the values."""
     if isinstance(home := view.zero3_source.home, Traced):
         return home.handle
-    handle, version = vars(view).get("zero3_last_handle"), torch_private.version(view)
+    handle, version = vars(view).get("zero3_last_handle"), compiler.version(view)
     if handle is None or vars(handle)["zero3_claim"].version != version:
-        with torch_private.outside_tracing(), torch.inference_mode(False):
+        with compiler.outside_tracing(), torch.inference_mode(False):
             number, claim = next(_numbers), _Claim(view.detach(), version)  # type: ignore[arg-type]
             handle = torch.tensor([number], device=HOST)  # Not a scalar, which Inductor would move to the GPU.
         _claims[number] = vars(handle)["zero3_claim"] = claim
         vars(view)["zero3_last_handle"] = handle
-        torch_private.exempt_from_swapping(SourceView)
+        compiler.exempt_from_swapping(SourceView)
     return handle
 
 
@@ -102,7 +101,7 @@ def drop_handle(tensor: Tensor) -> None:
 
 def outline_of(view: SourceView) -> Outline:
     source, offset = view.zero3_source, view.storage_offset()
-    if type(offset) is not int and isinstance(source.home, Traced) and torch_private.is_functional(source.home.handle):
+    if type(offset) is not int and isinstance(source.home, Traced) and compiler.is_functional(source.home.handle):
         offset = int(offset)  # The view enters or leaves the graph, and an outline cannot vary from call to call.
     return Outline(source.numel, offset, view.dtype, view.device)
 
@@ -125,7 +124,7 @@ def _claim_of(handle: Tensor) -> _Claim:
 def _read(handle: Tensor, shown: torch.dtype, dtype: torch.dtype, device: torch.device) -> Tensor:
     claim = _claim_of(handle)
     source = claim.alias.zero3_source
-    if torch_private.version(claim.alias) != claim.version:  # Autograd has checked only the handle.
+    if compiler.version(claim.alias) != claim.version:  # Autograd has checked only the handle.
         raise RuntimeError(
             f"{source.name} is needed for gradient computation, but has been modified by an inplace operation or "
             "an optimizer's step since the forward pass. Run backward first."
@@ -156,7 +155,7 @@ for _name, _kernel in (("fetch", _fetch), ("borrow", _borrow)):
     torch.library.register_fake(f"zero3::{_name}", _blank, lib=_library)
 FETCH, BORROW = torch.ops.zero3.fetch.default, torch.ops.zero3.borrow.default
 
-torch_private.hide_from_dynamo("lightning_zero3")  # A compiled `training_step` may run backward and the step.
+compiler.hide_from_dynamo("lightning_zero3")  # A compiled `training_step` may run backward and the step.
 
 
 class Traced(Home):
@@ -168,8 +167,8 @@ class Traced(Home):
         self._uses = count(_revision())
 
     def read(self, dtype: torch.dtype, device: torch.device) -> Tensor:
-        torch_private.add_joint_pass(_fetch_again_in_backward)
-        torch_private.lower_in_place(FETCH, BORROW, _is_only_read)
+        compiler.add_joint_pass(_fetch_again_in_backward)
+        compiler.lower_in_place(FETCH, BORROW, _is_only_read)
         return FETCH(self.handle, self._numel, self.dtype, dtype, device, next(self._uses))
 
     def write(self, values: Tensor) -> bool:
@@ -183,8 +182,8 @@ def is_traced(view: SourceView) -> bool:
 def mark_if_traced(view: SourceView) -> None:
     """The compiler wants its stand-ins to be of the real class. Their own dispatch spares real tensors a test."""
     if is_traced(view):
-        torch_private.set_own_dispatch(view, _dispatch_traced)
-        torch_private.serve_triton_kernels(SourceView, values_of, _refuse_kernel)
+        compiler.set_own_dispatch(view, _dispatch_traced)
+        compiler.serve_triton_kernels(SourceView, values_of, _refuse_kernel)
 
 
 def cache_key(view: SourceView) -> str:
@@ -196,7 +195,7 @@ def cache_key(view: SourceView) -> str:
 @cache
 def _revision() -> int:
     """Part of each graph and each key, so that a cache does not serve what other code than this has compiled."""
-    return zlib.crc32(Path(__file__).read_bytes() + Path(torch_private.__file__).read_bytes())
+    return zlib.crc32(Path(__file__).read_bytes() + Path(compiler.__file__).read_bytes())
 
 
 def _dispatch_traced(operator: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -211,11 +210,11 @@ def _dispatch_traced(operator: Operator, types: Any, args: Any = (), kwargs: Any
     def mark(view: SourceView) -> None:
         if view.zero3_source is not first.zero3_source:
             _end_graph("A view as another dtype of")
-        if not torch_private.is_functional(handle := handle_of(first)):
+        if not compiler.is_functional(handle := handle_of(first)):
             # This may be the stand-in for an input. Another call may pass a view of another tensor in its place.
             view.zero3_source = source_of(handle.clone(), outline_of(first))
         mark_if_traced(view)
-        torch_private.share_storage(view, first)  # By this, the compiler knows an output for a view of an input.
+        compiler.share_storage(view, first)  # By this, the compiler knows an output for a view of an input.
 
     result = dispatch(operator, args, kwargs)
     map_views(mark, result)

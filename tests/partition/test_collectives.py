@@ -6,8 +6,8 @@ from unittest.mock import patch
 import pytest
 
 from lightning_zero3.partition.intake import Intake
-from lightning_zero3.partition.plane import Store
 from lightning_zero3.partition.reduction import Reducer
+from lightning_zero3.partition.store import Store
 from tests.oracle import CROWDED, DDP, ON_DEVICE, Program, assert_same, observe
 
 

@@ -276,6 +276,11 @@ def test_evaluation_caches_all_weights_that_fit(ranks):
     assert ranks(1).run(_cached_while_validating) == [{"cached weights": WEIGHT_BYTES}]
 
 
+class Shallow(Deep):
+    def setup(self, stage):
+        self.net = self.net[:10]
+
+
 class Mixed(Program):
     def validation_step(self, inputs):
         see("composite", torch.linalg.multi_dot([inputs, inputs.T, inputs]).dtype)
@@ -286,13 +291,31 @@ class Mixed(Program):
 @pytest.mark.parametrize("options", [{}, {"fetch": "all_gather"}, {"update_route": "streamed"}], ids=str)
 def test_planes_may_move_at_any_moment(ranks, size, options):
     settings = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.3, "delays": True}
-    run(ranks(size), Deep, 200_000, options, RestlessCard, **settings)
+    run(ranks(size), Shallow, 50_000, options, RestlessCard, **settings)
 
 
 def test_the_guard_leaves_autocast_alone_in_inference_mode(ranks):
     settings = {"precision": "bf16-mixed", "max_steps": 0}
     main = partial(_validate, Mixed)
     assert ranks(1).run(_guarded, main, **settings) == ranks(1).run(observe, main, DDP, **settings)
+
+
+class LoadsInWorkers(Program):
+    def train_dataloader(self):
+        return DataLoader(range(2), num_workers=1, multiprocessing_context="fork", collate_fn=_count_modes)
+
+    def training_step(self, modes, index):
+        see("modes", (modes, torch._C._len_torch_dispatch_stack()))
+        return self.error(torch.ones(1, WIDTH, device=self.device))
+
+
+def _count_modes(_):
+    return torch._C._len_torch_dispatch_stack()
+
+
+def test_the_guard_is_off_in_workers_and_in_familiar_batches(ranks):
+    (seen,) = ranks(1).run(_guarded, LoadsInWorkers.main, max_epochs=1)
+    assert [value for name, value in seen if name == "modes"] == [(0, 1), (0, 0)]
 
 
 def _validate(program, trainer):

@@ -20,6 +20,7 @@ from lightning_zero3.partition.partitioner import Partitioner
 from lightning_zero3.partition.source import Private
 from lightning_zero3.partition.tensor import ShardedTensor, become, on_host
 from tests.oracle import CROWDED, DDP, ON_DEVICE, STARVED, WIDTH, Program, assert_same, indices, observe, see
+from tests.planning.gauges import Card, planning_on
 from tests.plugins.test_hugging_face import Transformer
 from tests.ranks import DEVICE, needs_gpu
 
@@ -126,6 +127,16 @@ class Edited(Blocks):
 
     def configure_optimizers(self):
         return torch.optim.RMSprop(self.parameters(), 0.002, eps=1e-2)
+
+
+def _under_the_planner(main):
+    with planning_on(Card(20_000)):
+        return observe(main, {"chunk_size": 512})
+
+
+def test_the_planners_guard_neither_stops_nor_repeats_compiling(ranks):
+    wanted = ranks(1).run(observe, partial(CheckpointedOutside.script, None), DDP)
+    assert_same(wanted, ranks(1).run(_under_the_planner, partial(CheckpointedOutside.script, AOT)))
 
 
 @pytest.mark.parametrize(("program", "size"), [(BuiltLate, 1), (WholeModule, 2)])

@@ -1,24 +1,20 @@
-"""Every private torch API that we use, each behind a name that says what it is for.
+"""Every private torch API that we use, each behind a name that says what it is for. The compiler's are in compiler.py.
 
 tests/test_torch_private.py checks each one, so a new torch that changes it fails there first.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
-from functools import cache
-from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch._C import DispatchKey
 from torch.utils import _python_dispatch
 
 Operator = torch._ops.OpOverload
 DispatchMode = _python_dispatch.TorchDispatchMode
 T = TypeVar("T", bound=Tensor)
-C = TypeVar("C", bound=type)
 
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 _library = torch.library.Library("aten", "IMPL")
@@ -185,148 +181,3 @@ def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:
 def put_in_place_of_parameter(module: torch.nn.Module, name: str, tensor: Any) -> None:
     """`setattr`, which would refuse a tensor that is part of a graph."""
     module._parameters[name] = tensor
-
-
-@cache
-def exempt_from_swapping(cls: type[Tensor]) -> None:
-    """Have `Module.to` and `parametrize` assign to `.data` of this class, as they do unless it can be compiled.
-
-    Otherwise they call `swap_tensors`, even to change nothing, and that has the faults listed at `swap_contents`.
-    """
-    user: Any
-    for user in (torch.nn.modules.module, torch.nn.utils.parametrize):
-
-        def wants_swap(tensor: object, others: Any = user.is_traceable_wrapper_subclass) -> bool:
-            return not isinstance(tensor, cls) and others(tensor)
-
-        user.is_traceable_wrapper_subclass = wants_swap
-
-
-def version(tensor: Tensor) -> int:
-    """How often the tensor was written in place, if that is counted."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
-def in_compiler() -> bool:
-    """Whether this thread is compiling, as opposed to running what was compiled."""
-    return torch._guards.CompileContext.try_get() is not None
-
-
-def recheck_parameters(module: torch.nn.Module) -> None:
-    """Call after parameters have changed their class in place, or a graph compiled for plain ones would crash on them.
-
-    torch 2.11 checks a module's parameters against a graph only if the dictionary that holds them has changed.
-    """
-    for part in module.modules():
-        part._parameters[""] = None
-        del part._parameters[""]
-
-
-def is_functional(tensor: Tensor) -> bool:
-    """Whether this is a stand-in of the compiler's second trace, the one that records operators."""
-    return isinstance(tensor, torch._subclasses.functional_tensor.FunctionalTensor)
-
-
-def hide_from_dynamo(package: str) -> None:
-    """Have a call into the package end a graph, and its own functions run as they are."""
-    from torch._dynamo import trace_rules
-
-    trace_rules.add(package)
-
-
-def never_compiled(cls: C) -> C:
-    """Have the methods of a class run as they are, and also whatever they call.
-
-    Unlike `torch.compiler.disable`, this adds no cost to a call.
-    """
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    for member in vars(cls).values():
-        parts = (member.fget, member.fset, member.fdel) if isinstance(member, property) else (member,)
-        for function in (getattr(part, "__func__", part) for part in parts):
-            if isinstance(function, FunctionType):
-                frames.set_code_exec_strategy(function.__code__, skip)
-    return cls
-
-
-@cache
-def serve_triton_kernels(cls: type[T], read: Callable[[T], Tensor], on_write: Callable[[], None]) -> None:
-    """A Triton kernel in a graph gets `read(tensor)` for each tensor of this class. torch would refuse the call."""
-    from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_mutation
-    from torch._subclasses.functional_tensor import FunctionalTensorMode
-
-    handlers: Any = triton_kernel_wrapper_mutation.python_key_table
-    record = handlers[FunctionalTensorMode]
-
-    def read_and_record(mode: Any, *, kwargs: dict[str, Any], **launch: Any) -> Any:
-        with mode:
-            values: Any = {name: read(value) for name, value in kwargs.items() if isinstance(value, cls)}
-        result = record(mode, kwargs=kwargs | values, **launch)
-        if any(torch._functionalize_has_data_mutation(value.elem) for value in values.values()):  # type: ignore[attr-defined]
-            on_write()
-        return result
-
-    handlers[FunctionalTensorMode] = read_and_record
-
-
-def outside_tracing() -> AbstractContextManager[Any]:
-    """Within this, new tensors are real and no operator is recorded."""
-    return _python_dispatch._disable_current_modes()
-
-
-def set_own_dispatch(wrapper: Tensor, dispatch: Callable[..., Any]) -> None:
-    """Give one tensor another `__torch_dispatch__` than its class has."""
-    vars(wrapper)["__torch_dispatch__"] = dispatch
-
-
-def share_storage(wrapper: Tensor, base: Tensor) -> None:
-    """Give a wrapper the empty storage of another, and leave it its geometry."""
-    torch._functionalize_unsafe_set(wrapper, base)
-
-
-@dataclass(frozen=True)
-class _JointPasses:
-    earlier: Any
-    edit: Callable[[fx.Graph], None]
-
-    def __call__(self, module: fx.GraphModule, inputs: Any) -> fx.GraphModule:
-        module = self.earlier(module, inputs) if self.earlier else module
-        self.edit(module.graph)
-        return module
-
-
-def add_joint_pass(edit: Callable[[fx.Graph], None]) -> None:
-    """Run `edit` on each graph of forward and backward before it is split, after any pass that is set now."""
-    from torch._functorch import config
-
-    present: Any = config.joint_custom_pass
-    if not (isinstance(present, _JointPasses) and present.edit is edit):
-        config.joint_custom_pass = _JointPasses(present, edit)
-
-
-@cache
-def lower_in_place(operator: Operator, borrowing: Operator, may_borrow: Callable[[fx.Node], bool]) -> None:
-    """Have Inductor call `operator` no earlier than the graph does, and `borrowing` instead where it `may_borrow`.
-
-    Both must give aligned memory. Inductor frees that of `borrowing` as usual, but neither writes to it nor reuses it.
-    """
-    from torch._inductor import ir, lowering
-    from torch._inductor.virtualized import V
-
-    def lower(*args: Any) -> Any:
-        graph = V.graph
-        # Only these are never fused with what follows, so waiting for one costs no fusion.
-        kinds = (ir.ExternKernelOut, ir.ExternKernelAlloc, ir.TemplateBuffer)
-        before = next((each for each in reversed(graph.operations) if isinstance(each, kinds)), None)
-        borrows = may_borrow(graph.current_node)
-        result = lowering.fallback_handler(borrowing if borrows else operator, False)(*args)
-        call = next(each for each in reversed(graph.operations) if isinstance(each, ir.FallbackKernel))
-        # It would guess from the input on the host that the result is not aligned, and write slower kernels.
-        graph.unaligned_buffers.discard(call.outputs[0].get_name())
-        if borrows:  # An alias is left alone. An alias of the operator's input would also live as long as that does.
-            call.outputs[0].get_inputs_that_alias_output = lambda: [call.get_name()]
-        if before is not None:
-            graph.additional_buffer_deps[call.get_operation_name()].add(before.get_name())
-        return result
-
-    lowering.register_lowering(operator, type_promotion_kind=None)(lower)
