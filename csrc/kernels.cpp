@@ -80,14 +80,15 @@ void prefetch(const void* data, int64_t i) {
 template <class Lanes, Rule kRule, Dtype kWeight, Dtype kGrad>
 void update_loop(const UpdateArgs args, int64_t begin, int64_t end) {
   const Step step = args.step;
+  const bool has_master = args.from.master.weight != nullptr;
   for (int64_t i = begin; i < end; i += Lanes::kWidth) {
     if constexpr (Lanes::kWidth > 1) {
-      prefetch<kWeight>(args.from.master.weight, i);
-      if (kWeight == Dtype::kBFloat16) prefetch<kWeight>(args.from.master.rest, i);
-      if (kWeight == Dtype::kFloat16) prefetch<Dtype::kFloat32>(args.from.master.rest, i);
+      if (has_master) prefetch<kWeight>(args.from.master.weight, i);
+      if (has_master && kWeight == Dtype::kBFloat16) prefetch<kWeight>(args.from.master.rest, i);
+      if (has_master && kWeight == Dtype::kFloat16) prefetch<Dtype::kFloat32>(args.from.master.rest, i);
       prefetch<kGrad>(args.grad.data, i);
     }
-    const auto weight = load_master<Lanes, kWeight>(args.from.master, i);
+    const auto weight = has_master ? load_master<Lanes, kWeight>(args.from.master, i) : typename Lanes::Floats{};
     auto grad = Lanes::clamp(load_input<Lanes, kGrad>(args.grad, i) * step.grad_scale, step.grad_bound);
     if (step.l2 != 0) grad += weight * step.l2;
     typename Lanes::Floats state[kMostStates]{};
@@ -100,9 +101,9 @@ void update_loop(const UpdateArgs args, int64_t begin, int64_t end) {
     const auto change = Rules<Lanes>::template apply<kRule>(grad, state, step.constants);
 #pragma GCC unroll 3
     for (int k = 0; k < kMostStates; ++k) {
-      if (args.from.state[k] != nullptr) Lanes::store(args.into.state[k] + i, state[k]);
+      if (args.into.state[k] != nullptr) Lanes::store(args.into.state[k] + i, state[k]);
     }
-    store_master<Lanes, kWeight>(args.into.master, i, weight * step.shrink - change);
+    if (has_master) store_master<Lanes, kWeight>(args.into.master, i, weight * step.shrink - change);
   }
 }
 

@@ -38,7 +38,8 @@ struct Trained {
 };
 
 struct UpdateArgs {
-  Trained from, into;  // The same memory, or none in common.
+  // The same memory, or none in common. What is null in `into` is not stored; a master may be null in both.
+  Trained from, into;
   Input grad;
   Step step;
 };

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_zero3.ops import reference
-from lightning_zero3.ops.master import Master
+from lightning_zero3.ops.master import Master, master_dtype
 from lightning_zero3.ops.native import NativeKernels
 from lightning_zero3.ops.rules import Step
 
@@ -42,6 +42,11 @@ class Kernels:
     def on(self, device: torch.device, dtype: torch.dtype) -> KernelSet:
         """Those for sums and state of `dtype`."""
         return self._fast.get(device.type, reference) if dtype == torch.float32 else reference
+
+    def native(self, weight_dtype: torch.dtype) -> NativeKernels | None:
+        """The C++ kernels, which can do more than the others, if they are there and cover such weights."""
+        kernels = self.on(torch.device("cpu"), master_dtype(weight_dtype))
+        return kernels if isinstance(kernels, NativeKernels) else None
 
     def close(self) -> None:
         """End the threads."""

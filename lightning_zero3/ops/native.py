@@ -34,10 +34,11 @@ class NativeKernels:
         step: Step,
         into: tuple[Master, Sequence[Tensor | None]] | None = None,
     ) -> None:
-        """With `into`, the results go to that master and state instead."""
+        """With `into`, the results go to that master and state instead, or nowhere for a None."""
         numel, dtypes = grad.numel(), _dtypes(master, state)
         assert dtypes[1] == REST_DTYPE.get(master.weight.dtype) and set(dtypes[2:]) <= {torch.float32, None}
-        assert into is None or _dtypes(*into) == dtypes
+        if into is not None:
+            assert _dtypes(*into) in (dtypes, dtypes[:2] + [None] * len(state))
         addresses = _addresses(master, state, numel)
         self._runner.update(
             addresses,
@@ -49,6 +50,14 @@ class NativeKernels:
             self._rules[step.rule],
             step.numbers,
         )
+
+    def update_state(self, grad: Tensor, state: Sequence[Tensor | None], step: Step) -> None:
+        """What `update` does to the state, for a step in which that does not depend on the weight."""
+        assert not step.l2 and all(tensor is None or tensor.dtype == torch.float32 for tensor in state)
+        numel, dtype = grad.numel(), self._dtypes[grad.dtype]
+        addresses = _addresses((None, None), state, numel)
+        rule = self._rules[step.rule]
+        self._runner.update(addresses, addresses, dtype, _address(grad, numel), dtype, numel, rule, step.numbers)
 
     def accumulate(self, total: Tensor, value: Tensor, scale: float, overwrite: bool) -> float:
         assert total.dtype == torch.float32
@@ -63,7 +72,7 @@ def _dtypes(master: Master, state: Sequence[Tensor | None]) -> list[torch.dtype 
     return [None if tensor is None else tensor.dtype for tensor in (*master, *state)]
 
 
-def _addresses(master: Master, state: Sequence[Tensor | None], numel: int) -> list[int]:
+def _addresses(master: Sequence[Tensor | None], state: Sequence[Tensor | None], numel: int) -> list[int]:
     return [_address(tensor, numel) for tensor in (*master, *state)] + [0] * (MOST_STATES - len(state))
 
 

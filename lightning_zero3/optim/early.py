@@ -15,8 +15,6 @@ from functools import partial
 from torch import Tensor
 
 from lightning_zero3 import torch_private
-from lightning_zero3.ops.master import master_dtype
-from lightning_zero3.ops.native import NativeKernels
 from lightning_zero3.optim.update import CPU_TURN_NUMEL, Update
 from lightning_zero3.partition.chunk import Chunk
 from lightning_zero3.partition.partitioner import Partitioner
@@ -59,8 +57,11 @@ class EarlyUpdates:
         self._history: deque[Factors] = deque(maxlen=_STEPS_REMEMBERED)
         self._guess: Factors | None = None
         self._stopped_at = 0.0
-        self.taken_numel = 0
         partitioner.accumulators.listeners.append(self._on_gradient)
+
+    def __contains__(self, chunk: object) -> bool:
+        """Whether the chunk is expected to be updated early."""
+        return self._guess is not None and isinstance(chunk, Chunk) and chunk.weight.spare is not None
 
     def stop(self) -> None:
         """Give up what has not been finished. It blocks for at most one turn of the kernel."""
@@ -76,7 +77,6 @@ class EarlyUpdates:
         if attempt is None or not attempt.is_done or not attempt.equals(update):
             return False
         self._store.adopt_spares(update.written)
-        self.taken_numel += update.chunk.layout.shard_numel
         return True
 
     def end_step(self, chunks: Sequence[Chunk], factors: Factors, numel_per_s: float, spare_bytes: int) -> None:
@@ -114,10 +114,7 @@ class EarlyUpdates:
     def _possible_update(self, chunk: Chunk, factors: Factors) -> Update | None:
         update = self._foresee(chunk, factors)
         on_host = update is not None and all(plane.tier is Tier.HOST for plane in (update.gradient, *update.written))
-        return update if on_host and isinstance(self._kernels(chunk), NativeKernels) else None
-
-    def _kernels(self, chunk: Chunk) -> object:
-        return self._partitioner.kernels.on(HOST, master_dtype(chunk.dtype))
+        return update if on_host and self._partitioner.kernels.native(chunk.dtype) else None
 
     def _on_gradient(self, chunk: Chunk) -> None:
         self._arrivals[chunk] += 1
@@ -135,13 +132,13 @@ class EarlyUpdates:
             self._last_job = self._worker.submit(partial(self._run, attempt, self._partitioner.accumulators.mark()))
 
     def _run(self, attempt: _Attempt, arrival: Callable[[], object]) -> None:
-        update, kernels = attempt.update, self._kernels(attempt.update.chunk)
+        update, kernels = attempt.update, self._partitioner.kernels.native(attempt.update.chunk.dtype)
         arrival()
         with torch_private.profiler_range(f"zero3::update early {update.chunk.name}"):
             for piece in update.pieces:
                 planes = update.planes_of(piece)
                 for turn in piece.span.tiles(CPU_TURN_NUMEL):
-                    if not attempt.is_wanted or not isinstance(kernels, NativeKernels):
+                    if not attempt.is_wanted or kernels is None:
                         return
                     gradient, *old = (attempt.basis[plane][0][turn.slice] for plane in planes)
                     master, state = update.arrange(piece, old)

@@ -13,6 +13,7 @@ from lightning_zero3.ops.master import REST_DTYPE, master_dtype
 from lightning_zero3.ops.rules import Hyperparameters, Step
 from lightning_zero3.optim.early import EarlyUpdates, Factors
 from lightning_zero3.optim.known import Recipe
+from lightning_zero3.optim.late import LateState
 from lightning_zero3.optim.routes import Routes
 from lightning_zero3.optim.state import FusedState
 from lightning_zero3.optim.update import Piece, Update
@@ -22,11 +23,15 @@ from lightning_zero3.partition.gradients import Sum
 from lightning_zero3.partition.layout import Span, only_padding_between
 from lightning_zero3.partition.parameter import BoundParameter
 from lightning_zero3.partition.partitioner import bindings_of
+from lightning_zero3.partition.placement import Route
 from lightning_zero3.partition.plane import Bundle
 from lightning_zero3.planning.planner import FixedPlanner
 from lightning_zero3.storage.tiers import Tier
 
+Order = dict[int, int]  # The position of each chunk's index.
+
 _TELL_RATES_AT_STEP = 4
+_HEAD_START_CHUNKS = 3  # They keep the CPU busy while the device's updates are launched.
 
 
 class Group(NamedTuple):
@@ -49,6 +54,7 @@ class FusedStep:
         self._planner, self._partitioner = planner, planner.partitioner
         self._state = FusedState(optimizer, recipe.counts_steps)
         self._routes, self._early = Routes(planner.partitioner), EarlyUpdates(planner.partitioner, self._foresee)
+        self._late = LateState(planner.partitioner)
         self._by_chunk: dict[Chunk, list[Member]] = {}  # Of the latest step, in the order of their spans.
         self._steps = 0
         self._warned_of_differing_options = False
@@ -76,14 +82,15 @@ class FusedStep:
             bound.parameter.zero3_source.release_copies()
         if not math.isfinite(partitioner.accumulators.own_norm(slots)):  # This also waits for the last gradient.
             warnings.warn("A gradient is not finite. As under DDP, the step is taken all the same.", stacklevel=1)
-        groups, position = self._agree(groups, slots)
+        groups, position, late = self._agree(groups, slots)
         self._by_chunk = {}
         for member in sorted(members, key=lambda member: member.bound.slot.span):
             self._by_chunk.setdefault(member.bound.slot.chunk, []).append(member)
         self._early.stop()
         with self._planner.step(self._promises(groups, members)):
             for chunk in self._in_order(self._by_chunk, position):
-                self._update(chunk, groups)
+                self._update(chunk, groups, chunk.index in late)
+            self._late.submit(list(late))
             if slots:
                 self._end_step(sums[slots[0]])
         # Backward through a graph from before the step must fail, as it does in torch.
@@ -98,6 +105,7 @@ class FusedStep:
 
     def close(self) -> None:
         self._early.close()
+        self._late.close()
         self._by_chunk = {}
 
     def _groups(self, only: Container[int] | None = None) -> dict[int, Group]:
@@ -133,13 +141,15 @@ class FusedStep:
             for chunk, keys in self._missing(groups, members).items()
         }
 
-    def _agree(self, groups: dict[int, Group], slots: list[Slot]) -> tuple[dict[int, Group], dict[int, int]]:
-        """Every rank must queue the same jobs in the same order: that of rank 0's forward pass."""
+    def _agree(self, groups: dict[int, Group], slots: list[Slot]) -> tuple[dict[int, Group], Order, Order]:
+        """Every rank must queue the same jobs in the same order: that of rank 0's forward, then its backward."""
         partitioner = self._partitioner
         chunks = {slot.chunk.weight: slot.chunk.index for slot in slots}
         order = [chunks[plane] for plane in partitioner.cache.order(Pass.FORWARD) if plane in chunks]
-        own = (hashlib.sha256(repr([slot.number for slot in slots]).encode()).digest(), groups, order)
-        digests, everyones, orders = zip(*partitioner.store.begin_change("the optimizer step", own), strict=True)
+        is_idle_in_backward = self._planner.has_device and partitioner.options.route is Route.AUTO
+        late = self._late.choose(self._routes.finished_at, self._routes.cpu, self._early) if is_idle_in_backward else []
+        own = (hashlib.sha256(repr([slot.number for slot in slots]).encode()).digest(), groups, order, late)
+        digests, everyones, orders, lates = zip(*partitioner.store.begin_change("the optimizer step", own), strict=True)
         if len(set(digests)) > 1:
             raise RuntimeError(
                 "The ranks disagree about which parameters have a gradient to step with. Every rank must call "
@@ -152,26 +162,29 @@ class FusedStep:
                 "follows a metric, log that metric with `sync_dist=True`.",
                 stacklevel=1,
             )
-        return everyones[0], {index: position for position, index in enumerate(orders[0])}
+        return everyones[0], _positions(orders[0]), _positions(lates[0])
 
-    def _in_order(self, chunks: Iterable[Chunk], position: dict[int, int]) -> list[Chunk]:
-        """That of forward. A lone rank starts with the offloaded chunks, whose routes are the slow ones."""
-        alone, planes = self._partitioner.team.size == 1, self._partitioner.accumulators.planes
+    def _in_order(self, chunks: Iterable[Chunk], position: Order) -> list[Chunk]:
+        """That of forward. A lone rank feeds the CPU first and then the device, so that neither waits for Python."""
+        ordered = sorted(chunks, key=lambda chunk: (position.get(chunk.index, len(position)), chunk.index))
+        if self._partitioner.team.size > 1:
+            return ordered
+        planes = self._partitioner.accumulators.planes
+        resident = dict.fromkeys(chunk for chunk in ordered if chunk.weight.tier is planes[chunk].tier is Tier.DEVICE)
+        offloaded = [chunk for chunk in ordered if chunk not in resident]
+        return [*offloaded[:_HEAD_START_CHUNKS], *resident, *offloaded[_HEAD_START_CHUNKS:]]
 
-        def turn(chunk: Chunk) -> tuple[bool, int, int]:
-            is_quick = alone and chunk.weight.tier is planes[chunk].tier is Tier.DEVICE
-            return is_quick, position.get(chunk.index, len(position)), chunk.index
-
-        return sorted(chunks, key=turn)
-
-    def _update(self, chunk: Chunk, groups: dict[int, Group]) -> None:
+    def _update(self, chunk: Chunk, groups: dict[int, Group], is_late: bool) -> None:
         chunk.keep_master()
         sums, steps = self._partitioner.accumulators.sums, []
         for number, bound in self._by_chunk[chunk]:
             group, total = groups[number], sums[bound.slot]
             steps.append(group.step(self._state.advance(bound, group.hyperparameters.keys), total.scale, total.bound))
         update = self._plan_update(chunk, groups, steps)
-        if not self._early.take(update):
+        is_pending = not self._early.take(update)
+        if is_late:
+            self._late.split(update, is_pending)
+        if is_pending:
             self._routes.submit(update)
 
     def _foresee(self, chunk: Chunk, factors: Factors) -> Update | None:
@@ -209,3 +222,7 @@ class FusedStep:
                 f"lightning-zero3 updates offloaded state at {cpu.per_second / 1e9:.1f} G parameters a second on the "
                 f"CPU, and at {streamed.per_second / 1e9:.1f} more streamed through the device."
             )
+
+
+def _positions(indices: Iterable[int]) -> Order:
+    return {index: position for position, index in enumerate(indices)}

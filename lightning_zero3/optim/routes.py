@@ -11,7 +11,6 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -20,7 +19,8 @@ from lightning_zero3 import torch_private
 from lightning_zero3.ops import reference
 from lightning_zero3.ops.kernels import KernelSet
 from lightning_zero3.ops.master import master_dtype
-from lightning_zero3.optim.update import CPU_TURN_NUMEL, Piece, Update
+from lightning_zero3.ops.native import NativeKernels
+from lightning_zero3.optim.update import CPU_TURN_NUMEL, Piece, Rate, Update
 from lightning_zero3.partition.partitioner import Partitioner
 from lightning_zero3.partition.placement import Route
 from lightning_zero3.partition.plane import HOST
@@ -31,16 +31,6 @@ from lightning_zero3.storage.tiers import TILE_NUMEL, Tier
 _LEAST_CONVEYOR_BYTES = 32 << 20  # With smaller tiles, streaming takes more Python than it is worth.
 
 
-@dataclass
-class Rate:
-    numel: int = 0
-    seconds: float = 0.0
-
-    @property
-    def per_second(self) -> float:
-        return self.numel / self.seconds if self.seconds else 0.0
-
-
 class Routes:
     def __init__(self, partitioner: Partitioner) -> None:
         self._partitioner, self._store, self._route = partitioner, partitioner.store, partitioner.options.route
@@ -48,7 +38,7 @@ class Routes:
         self._change = threading.Condition()  # Guards the backlog and its updates.
         self._failure: BaseException | None = None
         self.cpu, self.streamed = Rate(), Rate()
-        self._last_return = 0.0
+        self.finished_at = self._last_return = 0.0
 
     def submit(self, update: Update) -> None:
         """Start an update. Collective, and only after `Store.begin_change`."""
@@ -87,6 +77,12 @@ class Routes:
 
     def _run(self, update: Update, piece: Piece, device: torch.device) -> None:
         kernels, planes = self._kernels(update, device), update.planes_of(piece)
+        if update.leaves_state:
+            assert isinstance(kernels, NativeKernels)
+            gradient, *others = (plane.shard[piece.span.slice] for plane in planes)
+            master, state = update.arrange(piece, others)
+            kernels.update(master, gradient, state, piece.step, into=(master, [None] * len(state)))
+            return
         if kernels is not reference and all(plane.shard.device == device for plane in planes):
             update.apply(kernels, piece, [plane.shard[piece.span.slice] for plane in planes])
             return
@@ -99,15 +95,14 @@ class Routes:
         """The pipeline's job: do on the CPU what the conveyor has not taken, and wait for what it has."""
         with torch_private.profiler_range(f"zero3::update {update.chunk.name}"):
             for piece in self._turns(update):
-                start = time.perf_counter()
-                self._run(update, piece, HOST)
-                self.cpu.numel += piece.span.numel
-                self.cpu.seconds += time.perf_counter() - start
+                with self.cpu.timing(piece.span.numel):
+                    self._run(update, piece, HOST)
         with self._change:
             if update.pieces or update.under_way:
                 with torch_private.profiler_range(f"zero3::wait for the streaming of {update.chunk.name}"):
                     self._change.wait_for(lambda: self._failure or not (update.pieces or update.under_way))
             self._backlog.remove(update)
+        self.finished_at = time.perf_counter()
         if self._failure is not None:
             raise self._failure
 
@@ -143,13 +138,13 @@ class Routes:
         def on_return() -> None:
             with self._change:
                 now = time.perf_counter()
-                self.streamed.numel += piece.span.numel
-                self.streamed.seconds += now - max(start, self._last_return)  # Loads overlap.
+                self.streamed.add(piece.span.numel, now - max(start, self._last_return))  # Loads overlap.
                 self._last_return, update.under_way = now, update.under_way - 1
                 self._change.notify_all()
 
+        stored = update.chunk.planes if update.leaves_state else update.written
         cargo = [
-            Cargo(plane.shard[piece.span.slice], plane.tier is not Tier.DEVICE, plane is not update.gradient)
+            Cargo(plane.shard[piece.span.slice], plane.tier is not Tier.DEVICE, plane in stored)
             for plane in update.planes_of(piece)
         ]
         return Load(cargo, partial(update.apply, self._kernels(update, self._store.device), piece), on_return)

@@ -1,7 +1,10 @@
 """What one step does to one chunk, whichever route carries it out."""
 
+import math
+import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,6 +18,29 @@ from lightning_zero3.partition.layout import Span
 from lightning_zero3.partition.plane import Plane
 
 CPU_TURN_NUMEL = 1 << 25  # About 7 ms: long against the Python between turns, and short against a step.
+_MEMORY_S = 1.0
+
+
+@dataclass
+class Rate:
+    """Elements a second, as measured lately."""
+
+    numel: float = 0.0
+    seconds: float = 0.0
+
+    @property
+    def per_second(self) -> float:
+        return self.numel / self.seconds if self.seconds else 0.0
+
+    def add(self, numel: int, seconds: float) -> None:
+        kept = math.exp(-seconds / _MEMORY_S)
+        self.numel, self.seconds = self.numel * kept + numel, self.seconds * kept + seconds
+
+    @contextmanager
+    def timing(self, numel: int) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.add(numel, time.perf_counter() - start)
 
 
 class Piece(NamedTuple):
@@ -33,6 +59,7 @@ class Update:
     pieces: deque[Piece]  # Those that no route has taken yet.
     under_way: int = 0  # Tiles on the conveyor.
     only_streamed: bool = False
+    leaves_state: bool = False  # To a second pass. See late.py.
 
     @property
     def written(self) -> list[Plane]:

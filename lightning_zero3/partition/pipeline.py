@@ -26,12 +26,12 @@ class Pipeline:
         self._worker = Worker("update", device, cpus)
         self._running: deque[tuple[int, Future[None]]] = deque()
         self._done_here = self._board.jobs_done_here() if self._board else 0  # A team outlives a run.
-        self._done_by_all = self._last_ticket = self._done_here
+        self._done_by_all = self.last_ticket = self._done_here
 
     def submit(self, job: Callable[[], None]) -> int:
-        self._last_ticket += 1
-        self._running.append((self._last_ticket, self._worker.submit(job, then=self._publish)))
-        return self._last_ticket
+        self.last_ticket += 1
+        self._running.append((self.last_ticket, self._worker.submit(job, then=self._publish)))
+        return self.last_ticket
 
     def reached(self, ticket: int) -> bool:
         if ticket > self._done_by_all:

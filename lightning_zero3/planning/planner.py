@@ -39,6 +39,7 @@ class FixedPlanner:
 
     def __init__(self, partitioner: Partitioner, tell: Callable[[str], None]) -> None:
         self.partitioner, self.tell = partitioner, tell
+        self.has_device = partitioner.device.type != "cpu" or partitioner.placement.gauge is not None
 
     def batch(self, batch: Any, training: bool) -> AbstractContextManager[None]:
         """Around one of the module's steps."""

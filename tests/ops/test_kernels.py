@@ -128,6 +128,28 @@ def test_accumulate_follows_float64(backend, dtype, overwrite):
         assert float(norm) == pytest.approx(float(wanted.norm()), rel=5e-6)
 
 
+@pytest.mark.parametrize("instruction_set", native.instruction_sets())
+@pytest.mark.parametrize("weight_dtype", DTYPES, ids=str)
+def test_an_update_into_other_memory_or_in_two_passes_gives_the_same_bits(instruction_set, weight_dtype):
+    kernels, step = native.NativeKernels(2, instruction_set), ADAMW.step(3)
+    start, grad, *moments = torch.rand(4, 70_001, generator=torch.Generator().manual_seed(0))
+
+    def fresh():
+        return master_of(start, weight_dtype), [moment.clone() for moment in moments]
+
+    def same(first, second):
+        return all(map(torch.equal, (first[0].value(), *first[1]), (second[0].value(), *second[1])))
+
+    wanted, source, target, split = fresh(), fresh(), fresh(), fresh()
+    kernels.update(wanted[0], grad, wanted[1], step)
+    kernels.update(source[0], grad, source[1], step, into=target)
+    assert same(source, fresh()) and same(target, wanted)
+    kernels.update(split[0], grad, split[1], step, into=(split[0], [None, None]))
+    assert same(split, (wanted[0], moments))
+    kernels.update_state(grad, split[1], step)
+    assert same(split, wanted)
+
+
 def test_without_compiled_kernels_torch_is_used_with_a_warning(monkeypatch):
     def missing(name):
         raise ImportError(f"No module named {name}")

@@ -165,6 +165,8 @@ class CudaGraphs(Blocks):
     def on_train_batch_start(self, *_):
         torch.compiler.cudagraph_mark_step_begin()
 
+    on_validation_batch_start = on_train_batch_start
+
 
 @needs_gpu
 def test_cuda_graphs_do_not_capture_a_fetch(ranks):
