@@ -57,7 +57,7 @@ class Routes:
             self._backlog.append(update)
         self._store.submit(partial(self._finish, update), update.written, update.chunk.layout.whole, [update.gradient])
         if streams:
-            self._partitioner.conveyor.run(self._next_load).add_done_callback(self._note_failure)
+            self._partitioner.conveyor.run(self._next_load, self._must_yield).add_done_callback(self._note_failure)
 
     def _is_worth_streaming(self, update: Update) -> bool:
         partitioner = self._partitioner
@@ -113,6 +113,12 @@ class Routes:
                     return
                 piece = update.take(CPU_TURN_NUMEL)
             yield piece
+
+    def _must_yield(self) -> bool:
+        """Forward's fetches go first. Sharing the link with the conveyor, they made a 6.7B step 7% slower."""
+        with self._change:
+            waiting = [update.only_streamed for update in self._backlog if update.pieces]
+        return bool(waiting) and not any(waiting) and self._store.streams.is_fetching
 
     def _next_load(self) -> Load | None:
         """See Note [Sharing the backlog]."""

@@ -4,6 +4,7 @@ Each lane has its own stream and buffer, and takes one load at a time. While one
 out, so the link runs both ways. On the CPU accelerator the same calls simply copy.
 """
 
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -21,6 +22,7 @@ LANES = 3
 # A lane's buffer. The most is 2 ms of copying, ten times the Python that a load costs.
 _LEAST_LANE_BYTES, _MOST_LANE_BYTES = 1 << 20, 112 << 20
 _ALIGNMENT_NUMEL = 64
+_POLL_S = 5e-4
 
 
 class Cargo(NamedTuple):
@@ -69,14 +71,17 @@ class Conveyor:
     def tile_numel(self, bytes_per_element: int) -> int:
         return len(self._buffers[0]) // bytes_per_element // _ALIGNMENT_NUMEL * _ALIGNMENT_NUMEL
 
-    def run(self, next_load: Callable[[], Load | None]) -> Future[None]:
-        """Carry loads, on a thread of our own, until `next_load` has none."""
+    def run(self, next_load: Callable[[], Load | None], must_yield: Callable[[], bool]) -> Future[None]:
+        """Carry loads, on a thread of our own, until `next_load` has none. None starts while we `must_yield`."""
 
         def job() -> None:
             under_way: deque[Callable[[], None]] = deque()
             for stream, buffer in cycle(zip(self._streams, self._buffers, strict=True)):
-                if len(under_way) == LANES:
-                    under_way.popleft()()
+                while len(under_way) == LANES or must_yield():
+                    if under_way:
+                        under_way.popleft()()
+                    else:
+                        time.sleep(_POLL_S)
                 if (load := next_load()) is None:
                     break
                 under_way.append(self._dispatch(load, stream, buffer))

@@ -58,6 +58,10 @@ class Streams:
         self._inward = torch.Stream(device) if device.type == "cuda" else None
         self._outward = torch.Stream(device) if device.type == "cuda" else None
 
+    @property
+    def is_fetching(self) -> bool:
+        return self._inward is not None and not self._inward.query()
+
     def scratch(self, numel: int, dtype: torch.dtype) -> Tensor:
         """Short-lived memory on the device. On the CPU, a large piece gets huge pages and stays out of the heap."""
         if self.device.type == "cpu" and numel * dtype.itemsize >= _OWN_MAPPING_BYTES:

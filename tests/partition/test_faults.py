@@ -4,6 +4,7 @@ import os
 import signal
 import time
 import warnings
+from importlib import import_module
 from unittest.mock import patch
 
 import pytest
@@ -42,7 +43,9 @@ class RaisesInBackward(Program):
 class FailsInTheKernel(Program):
     def on_train_start(self):
         if self.global_rank == 1:
-            NativeKernels.adam = lambda *_: {}["the real cause"]  # This process is not used again.
+            NativeKernels.update = lambda *_, **__: {}["the real cause"]  # This process is not used again.
+            if self.device.type == "cuda":
+                import_module("lightning_zero3.ops.gpu").update = NativeKernels.update
 
 
 @pytest.mark.parametrize("program", [Raises, RaisesInBackward, FailsInTheKernel])

@@ -21,6 +21,8 @@ LAYERS, LAYER_BYTES = 40, 16 * 16 * 4
 WEIGHT_BYTES = LAYERS * LAYER_BYTES
 ALL_BYTES = 4 * WEIGHT_BYTES
 ROW_BYTES = 5000  # Of activations, for each row of a batch.
+# Of 100 kB, 10 go to activations, 2 to their headroom, 2 to slack and 12.5 to the window. That leaves 17 layers.
+FILLED_BYTES = 17 * 4 * LAYER_BYTES
 CHUNKS = {"chunk_size": LAYER_BYTES}
 
 _usages = []
@@ -92,7 +94,7 @@ def test_a_model_that_fits_leaves_nothing_on_the_host(ranks):
 
 def test_a_larger_model_fills_the_card_and_the_tiers_add_up(ranks):
     usages, _, failures = run(ranks(1), Deep, 100_000)
-    assert 70_000 < planes(usages[-1], "device") < 90_000 and not failures
+    assert planes(usages[-1], "device") == FILLED_BYTES and not failures
     assert {planes(usage, "device") for usage in usages} == {ALL_BYTES - planes(usages[-1], "host")}
 
 
@@ -122,7 +124,7 @@ class Longer(Deep):
 def test_room_is_made_for_a_longer_batch_and_taken_back_in_time(ranks):
     usages, _, failures = run(ranks(1), Longer, 100_000)
     before, during, soon, later, again = (planes(usages[index], "device") for index in (2, 3, 10, -2, -1))
-    assert before == later > 70_000 > 20_000 > max(during, soon, again) and not failures
+    assert before == later == FILLED_BYTES > 20_000 > max(during, soon, again) and not failures
 
 
 class Quadratic(Deep):
@@ -172,7 +174,11 @@ class Holds(Deep):
 
 def test_the_plan_adapts_to_a_tensor_that_stays(ranks):
     usages, told, _ = run(ranks(1), Holds, 100_000)
-    assert planes(usages[2], "device") > 70_000 and 20_000 < planes(usages[-1], "device") < 50_000 and len(told) == 2
+    assert (
+        planes(usages[2], "device") == FILLED_BYTES
+        and 20_000 < planes(usages[-1], "device") < 50_000
+        and len(told) == 2
+    )
 
 
 def test_the_device_takes_what_the_host_cannot_and_the_plan_says_so(ranks):

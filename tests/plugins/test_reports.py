@@ -27,15 +27,17 @@ def state_off_the_gpu(trainer):
 def _with_cpu_kernel_counted(options):
     updated = []
     with pytest.MonkeyPatch.context() as patch:
-        real = NativeKernels.adam
-        patch.setattr(NativeKernels, "adam", lambda *args: updated.append(len(args[2])) or real(*args))
+        real = NativeKernels.update
+        patch.setattr(
+            NativeKernels, "update", lambda *args, **into: updated.append(len(args[2])) or real(*args, **into)
+        )
         return observe(state_off_the_gpu, options), sum(updated)
 
 
 def test_the_kernel_follows_state_that_is_off_the_gpu(ranks):
     from reports.state_off_the_gpu import OPTIONS, NeoX
 
-    got, updated = zip(*ranks(2).run(_with_cpu_kernel_counted, OPTIONS), strict=True)
+    got, updated = zip(*ranks(2).run(_with_cpu_kernel_counted, OPTIONS | {"update_route": "cpu"}), strict=True)
     assert sum(updated) >= 4 * sum(parameter.numel() for parameter in NeoX().parameters())  # In four steps.
     assert_same(ranks(2).run(observe, state_off_the_gpu, DDP), got, tolerance=1e-2)  # DDP's sums and weights are bf16.
 
