@@ -1,4 +1,4 @@
-# Weights, gradients and optimizer state in host memory. For either example:
+# Weights, gradients and optimizer state all in host memory; "auto" would keep on the GPU what fits. For either example:
 #   python examples/language_model.py --config configs/offload.yaml
 trainer:
   precision: bf16-true # The fp32 masters are kept behind the bf16 weights.
@@ -7,4 +7,4 @@ trainer:
     init_args:
       offload_parameters: cpu
       offload_optimizer: cpu
-      device_memory: 1GB # The most that cached weights and gradients in transit may take.
+      device_memory: 1GB # The most that cached weights and data in transit may take.

@@ -83,7 +83,7 @@ def run(pool, program, capacity, options=(), card=Card, **settings):
 
 
 def planes(usage, tier):
-    return sum(usage[tier][role.value] for role in Role)
+    return sum(usage[tier][role.value] for role in Role if role is not Role.SPARE)
 
 
 def test_a_model_that_fits_leaves_nothing_on_the_host(ranks):
