@@ -24,7 +24,7 @@ from lightning_zero3.storage.worker import Worker
 
 Factors = tuple[float, float]  # A gradient's pending scale and bound.
 
-_STEPS_REMEMBERED = 4
+_STEPS_REMEMBERED, _STEPS_TO_KEEP_SPARES = 4, 20
 
 
 @dataclass(eq=False)
@@ -56,7 +56,7 @@ class EarlyUpdates:
         self._expected: Counter[Chunk] = Counter()
         self._history: deque[Factors] = deque(maxlen=_STEPS_REMEMBERED)
         self._guess: Factors | None = None
-        self._stopped_at = 0.0
+        self._stopped_at, self._steps_without_guess = 0.0, 0
         partitioner.accumulators.listeners.append(self._on_gradient)
 
     def __contains__(self, chunk: object) -> bool:
@@ -83,6 +83,9 @@ class EarlyUpdates:
         """Expect the next step to be as this one, if its `factors` have recurred. Clipping by norm never recurs."""
         self._guess = factors if factors in self._history else None
         self._history.append(factors)
+        self._steps_without_guess = 0 if self._guess else self._steps_without_guess + 1
+        if self._steps_without_guess == _STEPS_TO_KEEP_SPARES:
+            self._store.drop_spares()
         if self._guess is not None and self._arrived_at:
             self._provide_spares(chunks, numel_per_s, spare_bytes)
         self._expected, self._arrivals, self._arrived_at, self._attempts = self._arrivals, Counter(), {}, {}

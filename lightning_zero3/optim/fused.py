@@ -109,11 +109,12 @@ class FusedStep:
         self._by_chunk = {}
 
     def _groups(self, only: Container[int] | None = None) -> dict[int, Group]:
-        """Those that a kernel covers, by their numbers."""
+        """Those that a kernel covers, by their numbers: of all, or `only` of some that it covered before."""
         return {
             number: Group(hyperparameters, bool(group.get("maximize")))
             for number, group in enumerate(self._optimizer.param_groups)
-            if (only is None or number in only) and not group.get("differentiable")
+            if (not _lists_twice(group["params"]) if only is None else number in only)
+            if not group.get("differentiable")
             if (hyperparameters := self._recipe.read(self._optimizer, group))
         }
 
@@ -222,6 +223,11 @@ class FusedStep:
                 f"lightning-zero3 updates offloaded state at {cpu.per_second / 1e9:.1f} G parameters a second on the "
                 f"CPU, and at {streamed.per_second / 1e9:.1f} more streamed through the device."
             )
+
+
+def _lists_twice(parameters: Sequence[torch.Tensor]) -> bool:
+    """torch only warns of that, and then takes two steps."""
+    return len(set(map(id, parameters))) < len(parameters)
 
 
 def _positions(indices: Iterable[int]) -> Order:

@@ -72,9 +72,8 @@ def _handles(*names: str) -> Callable[[Handler], Handler]:
 
 
 def _call(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], unwrap: Callable[..., Tensor]) -> Any:
-    return operator(
-        *[map_views(unwrap, arg) for arg in args], **{key: map_views(unwrap, arg) for key, arg in kwargs.items()}
-    )
+    plain = [map_views(unwrap, arg) for arg in args], {key: map_views(unwrap, arg) for key, arg in kwargs.items()}
+    return torch_private.call_from_dispatch(operator, *plain)
 
 
 def _read(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

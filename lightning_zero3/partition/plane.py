@@ -27,7 +27,7 @@ _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_t
 class Bundle:
     """Planes that the planner keeps in one tier because they are used together, such as all those of a chunk."""
 
-    tier = Tier.HOST  # Where the next of them is made.
+    tier = Tier.HOST  # Where the next of them is made. The planner changes it for the length of a step.
 
 
 class Spare(NamedTuple):

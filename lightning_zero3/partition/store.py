@@ -93,7 +93,12 @@ class Store:
         if tier is None:
             fitting = [t for t in Tier if self.footprint(layout, dtype.itemsize, role, t) <= self.ledger.free(t)]
             tier = fitting[0] if len(fitting) == 1 else bundle.tier
-        self._place(plane, tier, self.sees_whole(role))
+        try:
+            self._place(plane, tier, self.sees_whole(role))
+        except torch.OutOfMemoryError:
+            if self.tiers[role] is not None:
+                raise
+            self._place(plane, Tier.HOST, self.sees_whole(role))
         self._planes[next(self._numbers)] = plane
         if plane.whole is None:
             plane.number = self.team.enlist(plane)
@@ -104,7 +109,8 @@ class Store:
         """Move a plane that no other rank maps, and to which no gradient is on its way. It blocks."""
         with torch_private.profiler_range(f"zero3::move {plane.name} to the {tier.value}"):
             plane.wait()
-            self.streams.drain("a move")
+            if plane.is_resident:  # Any stream may be reading it. With several ranks, this could wait for a peer.
+                self.streams.drain("a move")
             self._place(plane, tier, plane.whole is not None, plane.shard)
             self.on_change(plane)
 

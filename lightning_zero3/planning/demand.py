@@ -3,7 +3,11 @@
 import math
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Mapping
+from contextlib import suppress
+from itertools import islice
 from typing import Any
+
+from torch import Tensor
 
 Size = tuple[int, ...]
 
@@ -17,7 +21,7 @@ class Demand:
     def __init__(self) -> None:
         self._growths: defaultdict[Hashable, dict[Size, int]] = defaultdict(dict)  # Of memory, by stage and batch.
         self._entry: tuple[dict[Size, int], Size] = {(): 0}, ()
-        self._level = self._guess = self._peak = self._earlier_peak = 0
+        self._level = self._growth = self._guess = self._peak = self._earlier_peak = 0
         self._steps, self._patience_steps = 0, _FIRST_PATIENCE_STEPS
 
     @property
@@ -31,22 +35,28 @@ class Demand:
 
     def begin(self, stage: Hashable, size: Size, level: int) -> bool:
         """A batch starts with `level` bytes in use. Say whether one at least as large has been measured."""
-        growths, self._level, self._guess = self._growths[stage], level, 0
+        growths, self._level, self._guess, self._growth = self._growths[stage], level, 0, 0
         covering = [known for known in growths if _ratio(size, known) <= 1]
         if covering:
             size = min(covering, key=growths.__getitem__)
+            self._peak = max(self._peak, level + growths[size])
         else:  # Erring on the high side costs one slow step, and compiled code cannot retry an allocation.
             self._guess = level + int(min((n * _ratio(size, known) for known, n in growths.items()), default=0))
-            growths[size] = 0
-        self._entry, self._peak = (growths, size), max(self._peak, level + growths[size])
+        self._entry = growths, size
         return bool(covering)
 
     def observe(self, nbytes: int, by_batch: bool) -> None:
         """That much was in use, during the batch or in a hook after it."""
         self._peak = max(self._peak, nbytes)
         if by_batch:
-            growths, size = self._entry
-            growths[size] = max(growths[size], nbytes - self._level)
+            self._growth = max(self._growth, nbytes - self._level)
+            if self._entry[1] in self._entry[0]:
+                self.complete()
+
+    def complete(self) -> None:
+        """The batch has been through all its passes. One that was skipped or has failed says little of its size."""
+        growths, size = self._entry
+        growths[size] = max(growths.get(size, 0), self._growth)
 
     def end_step(self) -> None:
         self._guess, self._steps = 0, self._steps + 1
@@ -69,16 +79,17 @@ def _shapes(batch: Any) -> Iterator[Size]:
     waiting, budget = deque([batch]), _MOST_OBJECTS
     while waiting and (budget := budget - 1):
         item = waiting.popleft()
-        if getattr(item, "is_nested", False) is True:
-            yield (item.numel(),)
-        elif hasattr(type(item), "shape") and isinstance(item.shape, tuple):
-            yield tuple(item.shape)
-        elif isinstance(item, str | bytes) or (isinstance(item, list) and item and isinstance(item[0], int | float)):
-            yield (len(item),)
-        elif isinstance(item, Mapping | list | tuple):
-            waiting.extend(item.values() if isinstance(item, Mapping) else item[:budget])
-        elif not isinstance(item, Iterator) and not callable(item):
-            waiting.extend(getattr(item, "__dict__", {}).values())
+        with suppress(Exception):  # A batch may be of any class, and what we cannot size is left to the watch.
+            if isinstance(item, Tensor) and item.is_nested:
+                yield (item.numel(),)
+            elif hasattr(type(item), "shape") and isinstance(item.shape, tuple):
+                yield tuple(map(int, item.shape))
+            elif isinstance(item, str | bytes) or (isinstance(item, list) and isinstance(item[0], int | float)):
+                yield (len(item),)
+            elif isinstance(item, Mapping | list | tuple):
+                waiting.extend(islice(item.values() if isinstance(item, Mapping) else item, budget))
+            elif not isinstance(item, Iterator) and not callable(item):
+                waiting.extend(vars(item).values())
 
 
 def _ratio(size: Size, known: Size) -> float:

@@ -8,11 +8,15 @@ import os
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any
 
 import torch
 
 from lightning_zero3 import torch_private
+from lightning_zero3.partition.view import SourceView
+
+_is_composite = cache(torch_private.is_composite)
 
 
 class Guard(torch_private.DispatchMode):
@@ -42,13 +46,15 @@ class Guard(torch_private.DispatchMode):
         kwargs = kwargs or {}
         if not isinstance(operator, torch_private.Operator):  # Control flow and flex attention.
             return operator(*args, **kwargs)
-        if any(cls is not torch.Tensor for cls in types):
-            return NotImplemented  # The subclass goes first, and the plain operators that it runs come back here.
-        if operator.is_view and not torch_private.is_composite(operator):
+        if any(issubclass(cls, SourceView) for cls in types):
+            return NotImplemented  # It goes first, and the plain operators that it runs come back here.
+        if any(map(torch_private.has_own_dispatch, types)):
             return operator(*args, **kwargs)
-        if torch_private.is_composite(operator):  # In inference mode. Its parts must still see autocast.
-            with self:
+        if _is_composite(operator) and not any(isinstance(arg, torch.Tensor) and arg.is_nested for arg in args):
+            with self:  # It comes whole in inference mode, and its parts must still see autocast.
                 return torch_private.decompose(operator, args, kwargs)
+        if operator.is_view:
+            return operator(*args, **kwargs)
         result = self._retrying(operator, args, kwargs)
         self._after_operator()
         return result
@@ -62,7 +68,7 @@ class Guard(torch_private.DispatchMode):
         before = generator.get_state() if generator else None
         while True:
             try:
-                return operator(*args, **kwargs)
+                return torch_private.call_from_dispatch(operator, args, kwargs)
             except torch.OutOfMemoryError:
                 if not self._rescue():
                     raise

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+import torch
+
 from lightning_zero3.partition.cache import Pass
 from lightning_zero3.partition.partitioner import Partitioner
 from lightning_zero3.partition.plane import Bundle, Plane
@@ -25,16 +27,23 @@ class Mover:
     @property
     def host_room_bytes(self) -> int:
         """What this rank may still move to the host, where spares would make way."""
-        ledger = self._store.ledger
-        room = min(ledger.free(Tier.HOST), machine.free_host_bytes()) - _HOST_MARGIN * ledger.limits[Tier.HOST]
-        return int(room) // len(self._store.team.node) + self.spare_bytes
+        margin = _HOST_MARGIN * self._store.ledger.limits[Tier.HOST] / len(self._store.team.node)
+        return self._all_host_room_bytes - int(margin)
+
+    @property
+    def _all_host_room_bytes(self) -> int:
+        free_bytes = min(self._store.ledger.free(Tier.HOST), machine.free_host_bytes())
+        return free_bytes // len(self._store.team.node) + self.spare_bytes
 
     @property
     def spare_bytes(self) -> int:
         return self._store.ledger.used[Tier.HOST][Role.SPARE] // len(self._store.team.node)
 
-    def arrange(self, room_bytes: int, promised: Mapping[Bundle, int], accumulating: bool) -> None:
-        """Fill `room_bytes` of the device, counting the `promised` bytes of planes that are about to be made."""
+    def arrange(self, room_bytes: int, promised: Mapping[Bundle, int], accumulating: bool) -> bool:
+        """Fill `room_bytes` of the device, counting the `promised` bytes of planes that are about to be made.
+
+        False if the room turned out not to be there.
+        """
         if (state_tier := self._store.tiers[Role.STATE]) is not None:
             room_bytes, promised = room_bytes - sum(promised.values()) * (state_tier is Tier.DEVICE), {}
         bundles = self._by_merit()
@@ -42,34 +51,37 @@ class Mover:
         claims = [self._claim(bundles[b], movable[b], promised.get(b, 0), accumulating) for b in bundles]
         held = {tier: sum(p.shard.nbytes for ps in movable.values() for p in ps if p.tier is tier) for tier in Tier}
         room_bytes -= self.device_bytes - held[Tier.DEVICE]
-        kept = count_kept(claims, room_bytes, self.host_room_bytes + held[Tier.HOST])
-        for position, bundle in enumerate(bundles):
-            bundle.tier = Tier.DEVICE if position < kept else Tier.HOST
+        kept = set(list(bundles)[: count_kept(claims, room_bytes, self._all_host_room_bytes + held[Tier.HOST])])
+        for bundle in kept & promised.keys():
+            bundle.tier = Tier.DEVICE
 
-        astray = [plane for planes in movable.values() for plane in planes if plane.tier is not plane.bundle.tier]
-        if astray or any(bundle.tier is Tier.DEVICE for bundle in promised):
+        planes = [plane for planes in movable.values() for plane in planes]
+        coming = [plane for plane in reversed(planes) if plane.bundle in kept and plane.tier is not Tier.DEVICE]
+        leaving = [plane for plane in planes if plane.bundle not in kept and plane.tier is Tier.DEVICE]
+        if coming or leaving or kept & promised.keys():
             self._partitioner.accumulators.drain()
             self._partitioner.cache.shrink(0)
             self._gauge.release_unused()
-        coming = [plane for plane in astray if plane.tier is Tier.HOST]
-        leaving = [plane for plane in astray if plane.tier is Tier.DEVICE]
         while coming or leaving:  # Both tiers may be nearly full, and then each move makes room for the next.
-            if leaving and (not coming or leaving[-1].shard.nbytes <= self.host_room_bytes):
+            if leaving and (not coming or leaving[-1].shard.nbytes <= self._all_host_room_bytes):
                 self._offload(leaving.pop())
-            else:
+                continue
+            try:
                 self._store.move(coming.pop(), Tier.DEVICE)
+            except torch.OutOfMemoryError:
+                return False
+        return True
 
     def give_back(self, nbytes: int) -> bool:
         """Free that much of the device, as far as the host has room. Say whether anything moved."""
         accumulators, freed_bytes, host_room = self._partitioner.accumulators, 0, self.host_room_bytes
         if self._store.team.size == 1:
             accumulators.drain()  # With several ranks that could wait for a peer, so busy gradients stay.
-        for bundle, planes in reversed(self._by_merit().items()):
+        for planes in reversed(self._by_merit().values()):
             for plane in self._movable(planes):
                 if plane.tier is Tier.DEVICE and (plane.role is not Role.GRADIENTS or accumulators.is_idle):
                     if freed_bytes + plane.shard.nbytes > host_room:
                         return freed_bytes > 0
-                    bundle.tier = Tier.HOST
                     self._offload(plane)
                     freed_bytes += plane.shard.nbytes
             if freed_bytes >= nbytes:

@@ -14,13 +14,16 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+import torch
+
+from lightning_zero3 import torch_private
 from lightning_zero3.partition.partitioner import Partitioner
 from lightning_zero3.partition.placement import Route
 from lightning_zero3.partition.plane import Bundle
 from lightning_zero3.planning.demand import Demand, size_of
 from lightning_zero3.planning.guard import Guard
 from lightning_zero3.planning.mover import Mover
-from lightning_zero3.planning.report import describe_plan
+from lightning_zero3.planning.report import describe_plan, describe_shortage
 from lightning_zero3.storage.gauge import Gauge
 from lightning_zero3.storage.tiers import Role, Tier
 
@@ -94,18 +97,16 @@ class Planner(FixedPlanner):
         self._capacity = self._gauge.capacity_bytes()
         self._familiar = self._demand.begin(stage, size_of(batch), self._reading.allocated_bytes - self._held_bytes())
         self._make_room()
-        with self.backward():
+        with self._passing():
             yield
+        if not training:
+            self._demand.complete()
 
     @contextmanager
     def backward(self) -> Iterator[None]:
-        self._depth += 1
-        try:
-            with self._guard.suspended() if self._familiar else nullcontext():
-                yield
-            self._measure()
-        finally:
-            self._depth -= 1
+        with self._passing():
+            yield
+        self._demand.complete()
 
     @contextmanager
     def step(self, promised: Mapping[Bundle, int]) -> Iterator[None]:
@@ -124,6 +125,8 @@ class Planner(FixedPlanner):
                 self._most_working_bytes = spare_bytes = min(self._store.team.meet("the plan", spare_bytes))
             self.partitioner.share_out(spare_bytes)
             yield
+            for bundle in promised:
+                bundle.tier = Tier.HOST  # No room is kept for a plane that comes later, such as a wider gradient.
             self._planned_for = self._store.changes, self._accumulating
             self._measure()
             self._retries = self._reading.retries
@@ -135,11 +138,28 @@ class Planner(FixedPlanner):
         options = self.partitioner.options
         if options.state is not None or options.route is not Route.AUTO:
             return 0
+        if self._mover.spare_bytes > self._mover.host_room_bytes * 2 // 3:  # The rest of the machine has grown.
+            self._store.drop_spares()
         return self._mover.host_room_bytes // 2 - self._mover.spare_bytes
 
     def close(self) -> None:
         self._guard.disarm()
         self.partitioner.cache.on_read = lambda: None
+
+    @contextmanager
+    def _passing(self) -> Iterator[None]:
+        self._depth += 1
+        try:
+            with self._guard.suspended() if self._familiar else nullcontext():
+                yield
+            self._measure()
+        except torch.OutOfMemoryError as error:
+            held_bytes = self._held_bytes()
+            if self._rescue():
+                error.args = (f"{error} {describe_shortage(held_bytes)}",)
+            raise
+        finally:
+            self._depth -= 1
 
     def _is_worth_telling(self) -> bool:
         return self._told_bytes < 0 or abs(self._told_bytes - self._mover.device_bytes) > _WORTH_A_MOVE * self._capacity
@@ -150,7 +170,8 @@ class Planner(FixedPlanner):
         if promised or roomier or self._planned_for != (self._store.changes, self._accumulating):
             limits, before = self._store.ledger.limits, self._mover.device_bytes
             limits[Tier.DEVICE] = max(limits[Tier.DEVICE], room)  # Something else has left the device since set-up.
-            self._mover.arrange(room - self._window_bytes, promised, self._accumulating)
+            if not self._mover.arrange(room - self._window_bytes, promised, self._accumulating):
+                self._slack = min(self._slack + _MORE_SLACK, _MOST_SLACK)
             self._took_more |= self._planned_for is not None and self._mover.device_bytes > before
             self._planned_room = room
 
@@ -188,12 +209,15 @@ class Planner(FixedPlanner):
 
     def _make_room(self, tolerance: float = _WORTH_A_MOVE / 2) -> None:
         excess = self._mover.device_bytes + self._window_bytes - self._room_bytes()
-        if excess > tolerance * self._capacity and self._mover.device_bytes and not self._store.is_steady:
+        if excess > tolerance * self._capacity and self._mover.device_bytes and self._may_move():
             with self._guard.suspended(), self._store.steady():
                 if self._mover.give_back(excess) and self._took_more:
                     self._took_more = False
                     self._demand.grow_patient()
         self.partitioner.share_out(self._working_bytes())
+
+    def _may_move(self) -> bool:
+        return not self._store.is_steady and not torch_private.is_recording()
 
     def _rescue(self) -> bool:
         """The program needs more than we have left it. With the headroom on top, each attempt frees more."""

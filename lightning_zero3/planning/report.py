@@ -18,3 +18,10 @@ def describe_plan(partitioner: Partitioner, demand_bytes: int, host_room_bytes: 
             "needs more than that besides will run out of memory."
         )
     return "\n".join(lines)
+
+
+def describe_shortage(held_bytes: int) -> str:
+    return (
+        f"lightning-zero3 was holding {format_bytes(held_bytes)} of the device, because earlier batches like this one "
+        "needed less. It has now made more room. To leave that free from the start, set `device_memory`."
+    )

@@ -90,6 +90,35 @@ def decompose(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -
         return operator._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
+def call_from_dispatch(operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run an operator from a `__torch_dispatch__`, whose switched-off keys its kernel's own calls may need.
+
+    Without them, complex `pinv` ignores its conjugates, and a custom operator's body is not autocast.
+    """
+    exclude = torch._C._SetExcludeDispatchKeyGuard
+    with exclude(DispatchKey.Conjugate, False), exclude(DispatchKey.Negative, False):
+        if operator.namespace == "aten":
+            if not operator._opname.startswith("_foreach_"):
+                return operator(*args, **kwargs)
+            with exclude(DispatchKey.ADInplaceOrView, False):  # Its parts count the writes.
+                return operator(*args, **kwargs)
+        with torch.overrides.enable_reentrant_dispatch():
+            on_cpu, on_cuda = torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
+        with exclude(DispatchKey.AutocastCPU, not on_cpu), exclude(DispatchKey.AutocastCUDA, not on_cuda):
+            return operator(*args, **kwargs)
+
+
+def has_own_dispatch(cls: type[Tensor]) -> bool:
+    return cls.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
+
+
+def is_recording() -> bool:
+    """Whether operators are being traced or captured, instead of simply run."""
+    keys = torch._C._TorchDispatchModeKey
+    is_traced = any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY, keys.FUNCTIONAL))
+    return is_traced or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
 def set_geometry(wrapper: Tensor, size: Sequence[int], stride: Sequence[int], offset: int) -> None:
     """Change a wrapper's shape in place, from inside its own dispatch."""
     with torch._C._DisableTorchDispatch():

@@ -50,6 +50,11 @@ def groups_with_different_state(parameters):
     return optim.RMSprop(groups, 0.01, eps=1e-2)
 
 
+def listed_twice(parameters):
+    parameters = list(parameters)
+    return optim.SGD([*parameters, parameters[0]], 0.1, momentum=0.9, foreach=False)
+
+
 OPTIMIZERS = {
     "adam with l2": partial(optim.Adam, lr=0.02, eps=1e-2, weight_decay=0.1),
     "adamw, fused=True": partial(optim.AdamW, lr=0.02, eps=1e-2, fused=True),
@@ -62,6 +67,7 @@ OPTIMIZERS = {
     "sgd, dampened": partial(optim.SGD, lr=0.1, momentum=0.9, dampening=0.5),
     "rmsprop": partial(optim.RMSprop, lr=0.01, eps=1e-2, momentum=0.5, centered=True),
     "groups with different state": groups_with_different_state,
+    "a parameter listed twice": listed_twice,
     "lion": partial(lion_pytorch.Lion, lr=0.01, weight_decay=0.1),
     "nadam, foreach": partial(optim.NAdam, lr=0.02, eps=1e-2, foreach=True),
     "adafactor": partial(optim.Adafactor, lr=0.05),

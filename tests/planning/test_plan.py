@@ -28,6 +28,10 @@ class Padded:
     owner: object = None
 
 
+class Dotted(dict):
+    __getattr__ = dict.__getitem__
+
+
 @pytest.mark.parametrize(
     ("batch", "size"),
     [
@@ -36,6 +40,7 @@ class Padded:
         (["some", "longer text"], (15, 11, 0, 0)),
         ([[1, 2, 3], [4]], (4, 3, 0, 0)),
         (Padded(torch.ones(2, 3), torch.nn.Linear(50, 50)), (6, 2, 3, 0)),
+        ([Dotted(ids=torch.ones(2, 3), none=[])], (6, 2, 3, 0)),
         (iter([torch.ones(3)]), (0, 0, 0, 0)),
     ],
 )
@@ -52,7 +57,10 @@ def test_a_batch_that_refers_to_itself_has_a_size():
 def test_a_batch_is_familiar_only_if_one_of_its_stage_was_as_large_in_every_way():
     demand = Demand()
     assert not demand.begin("train", (64, 8, 8), level=10)
+    demand.observe(20, by_batch=True)
+    assert not demand.begin("train", (64, 8, 8), level=10)  # The first was skipped.
     demand.observe(110, by_batch=True)
+    demand.complete()
     assert demand.begin("train", (16, 2, 8), level=30) and demand.nbytes == 130
     assert not demand.begin("validate", (16, 2, 8), level=10)
     assert not demand.begin("train", (64, 2, 32), level=10) and demand.nbytes == 410
@@ -66,6 +74,7 @@ def test_a_rare_peak_is_forgotten_but_its_batch_is_not():
     for size, peak in [(1, 100), (8, 900)] + [(1, 100)] * 50:
         demand.begin("train", (size,), level=0)
         demand.observe(peak, by_batch=True)
+        demand.complete()
         demand.observe(120, by_batch=False)
         demand.end_step()
     assert demand.nbytes == 120

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_zero3.partition.plane import Plane
+from lightning_zero3.planning import planner
 from lightning_zero3.plugins import strategy
 from lightning_zero3.storage import machine
 from lightning_zero3.storage.tiers import Role
@@ -331,3 +332,37 @@ def _validate(program, trainer):
 def _guarded(main, **settings):
     with planning_on(Card(100_000)):
         return observe(main, {}, **settings)
+
+
+def _small_window(*args, **kwargs):
+    """A real card's window is too small to hide what the plan has overlooked."""
+    with patch.object(planner, "_WINDOW_BYTES", 0):
+        return _observe(*args, **kwargs)[1]
+
+
+class WakesLayers(Deep):
+    def on_train_batch_start(self, _, index):
+        self.net[20:].requires_grad_(index >= 3)
+
+    def on_after_backward(self):
+        assert Card.present.held + self.need(range(2)) <= Card.present.capacity
+
+
+def test_planes_that_come_after_the_plan_do_not_take_the_programs_room(ranks):
+    (usages,) = ranks(1).run(_small_window, WakesLayers, CHUNKS, Card(100_000), max_epochs=1, num_sanity_val_steps=0)
+    assert planes(usages[-1], "device") > 60_000
+
+
+def test_a_host_that_is_just_large_enough_is_used(ranks):
+    usages, *_ = run(ranks(1), Deep, 100_000, {"host_memory": ALL_BYTES + 100, "device_memory": 0})
+    assert planes(usages[-1], "host") == ALL_BYTES
+
+
+class SuddenlyNeedsMore(Deep):
+    def need(self, inputs):
+        return super().need(inputs) * (4 if self.global_step == 4 else 1)
+
+
+def test_what_cannot_be_retried_says_what_was_held_and_what_to_set(ranks):
+    ((_, failure),) = ranks(1).outcomes(_observe, SuddenlyNeedsMore, CHUNKS, Card(100_000), num_sanity_val_steps=0)
+    assert "No room for 40000 bytes" in failure and "was holding" in failure and "set `device_memory`" in failure
