@@ -23,7 +23,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 find_package(pybind11 CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-pybind11_add_module(_native NO_EXTRAS bindings.cpp thread_pool.cpp)
+pybind11_add_module(_native NO_EXTRAS bindings.cpp disk_queue.cpp thread_pool.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 

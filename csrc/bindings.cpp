@@ -10,7 +10,9 @@
 #include <numeric>
 #include <stdexcept>
 #include <string>
+#include <tuple>
 
+#include "disk_queue.h"
 #include "kernels.h"
 #include "thread_pool.h"
 
@@ -96,6 +98,27 @@ class Runner {
   const pid_t owner_ = getpid();
 };
 
+class Files {
+ public:
+  explicit Files(int threads) : queue_(std::make_unique<DiskQueue>(threads)) {}
+
+  ~Files() {
+    if (getpid() != owner_) (void)queue_.release();
+  }
+
+  int transfer(const std::vector<std::tuple<int, int64_t, uintptr_t, int64_t>>& given, bool is_write) {
+    std::vector<Segment> segments;
+    for (const auto& [file, offset, address, nbytes] : given) {
+      segments.push_back({file, offset, at<char>(address), nbytes});
+    }
+    return queue_->transfer(segments, is_write);
+  }
+
+ private:
+  std::unique_ptr<DiskQueue> queue_;
+  const pid_t owner_ = getpid();
+};
+
 }  // namespace
 }  // namespace zero3
 
@@ -114,6 +137,7 @@ PYBIND11_MODULE(_native, module) {
       .value("rmsprop", Rule::kRmsProp)
       .value("lion", Rule::kLion);
   module.def("instruction_sets", &instruction_sets);
+  py::class_<Files>(module, "DiskQueue").def(py::init<int>()).def("transfer", &Files::transfer, WithoutGil());
   py::class_<Runner>(module, "Runner")
       .def(py::init<const std::string&, int>())
       .def("update", &Runner::update, WithoutGil())

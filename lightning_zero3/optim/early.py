@@ -128,7 +128,7 @@ class EarlyUpdates:
         planes = [update.gradient, *update.written]
         results = {plane: plane.spare.memory for plane in update.written if plane.spare and plane.spare.owner is self}
         if len(results) == len(update.written) and all(self._store.pipeline.reached(p.ticket) for p in planes):
-            attempt = self._attempts[chunk] = _Attempt(update, {p: (p.shard, p.ticket) for p in planes}, results)
+            attempt = self._attempts[chunk] = _Attempt(update, {p: (p.memory, p.ticket) for p in planes}, results)
             self._last_job = self._worker.submit(partial(self._run, attempt, self._partitioner.accumulators.mark()))
 
     def _run(self, attempt: _Attempt, arrival: Callable[[], object]) -> None:

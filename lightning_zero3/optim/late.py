@@ -79,5 +79,5 @@ class LateState:
         with torch_private.profiler_range(f"zero3::update late {update.chunk.name}"):
             for span, planes, step in pieces:
                 with self.rate.timing(span.numel):
-                    state = [plane.shard[span.slice] if plane else None for plane in planes]
-                    kernels.update_state(update.gradient.shard[span.slice], state, step)
+                    state = [plane.memory[span.slice] if plane else None for plane in planes]
+                    kernels.update_state(update.gradient.memory[span.slice], state, step)

@@ -9,7 +9,7 @@ the rates measured so far. So each does the share that its speed earns, and chun
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
 
@@ -25,8 +25,8 @@ from lightning_zero3.partition.partitioner import Partitioner
 from lightning_zero3.partition.placement import Route
 from lightning_zero3.partition.plane import HOST
 from lightning_zero3.storage.conveyor import LANES, Cargo, Load
-from lightning_zero3.storage.streams import staged
-from lightning_zero3.storage.tiers import TILE_NUMEL, Tier
+from lightning_zero3.storage.staging import Shard, staged, tiles_of
+from lightning_zero3.storage.tiers import Tier
 
 _LEAST_CONVEYOR_BYTES = 32 << 20  # With smaller tiles, streaming takes more Python than it is worth.
 
@@ -49,6 +49,9 @@ class Routes:
             self._store.change_now(partial(self._run_on_device, update), update.written)
             return
         state_is_on_device = all(plane.tier is Tier.DEVICE for plane in update.state or [update.gradient])
+        if any(plane.tier is Tier.DISK for plane in planes):
+            self._submit_to_disk(update, self._store.device if state_is_on_device else HOST)
+            return
         update.only_streamed = state_is_on_device or self._route is Route.STREAMED
         streams = update.only_streamed or self._is_worth_streaming(update)
         if streams:
@@ -58,6 +61,24 @@ class Routes:
         self._store.submit(partial(self._finish, update), update.written, update.chunk.layout.whole, [update.gradient])
         if streams:
             self._partitioner.conveyor.run(self._next_load, self._must_yield).add_done_callback(self._note_failure)
+
+    def _submit_to_disk(self, update: Update, device: torch.device) -> None:
+        """The disk's lanes start at once, and run ahead of the pipeline. The disk is the limit, so nothing streams."""
+        disk = self._store.disk
+        assert disk is not None
+        jobs = [
+            disk.submit(partial(self._run_tile, update, piece, tiles, device))
+            for piece in update.pieces
+            for tiles in tiles_of([plane.shard[piece.span.slice] for plane in update.planes_of(piece)])
+        ]
+
+        def finish() -> None:
+            with torch_private.profiler_range(f"zero3::wait for the disk's update of {update.chunk.name}"):
+                for job in jobs:
+                    job.result()
+            self.finished_at = time.perf_counter()
+
+        self._store.submit(finish, update.written, update.chunk.layout.whole, [update.gradient])
 
     def _is_worth_streaming(self, update: Update) -> bool:
         partitioner = self._partitioner
@@ -79,17 +100,20 @@ class Routes:
         kernels, planes = self._kernels(update, device), update.planes_of(piece)
         if update.leaves_state:
             assert isinstance(kernels, NativeKernels)
-            gradient, *others = (plane.shard[piece.span.slice] for plane in planes)
+            gradient, *others = (plane.memory[piece.span.slice] for plane in planes)
             master, state = update.arrange(piece, others)
             kernels.update(master, gradient, state, piece.step, into=(master, [None] * len(state)))
             return
         if kernels is not reference and all(plane.shard.device == device for plane in planes):
-            update.apply(kernels, piece, [plane.shard[piece.span.slice] for plane in planes])
+            update.apply(kernels, piece, [plane.memory[piece.span.slice] for plane in planes])
             return
-        for tile in piece.span.tiles(TILE_NUMEL):  # They bound the staged copies, and the reference's temporaries.
-            gradient, *written = (plane.shard[tile.slice] for plane in planes)
-            with staged([gradient], device, write_back=False) as read, staged(written, device, write_back=True) as rest:
-                update.apply(kernels, piece, read + rest)
+        for tiles in tiles_of([plane.shard[piece.span.slice] for plane in planes]):
+            self._run_tile(update, piece, tiles, device)
+
+    def _run_tile(self, update: Update, piece: Piece, tiles: Sequence[Shard], device: torch.device) -> None:
+        """Tiles bound the staged copies, and the reference's temporaries."""
+        with staged(tiles[:1], device, write_back=False) as read, staged(tiles[1:], device, write_back=True) as written:
+            update.apply(self._kernels(update, device), piece, read + written)
 
     def _finish(self, update: Update) -> None:
         """The pipeline's job: do on the CPU what the conveyor has not taken, and wait for what it has."""
@@ -150,7 +174,7 @@ class Routes:
 
         stored = update.chunk.planes if update.leaves_state else update.written
         cargo = [
-            Cargo(plane.shard[piece.span.slice], plane.tier is not Tier.DEVICE, plane in stored)
+            Cargo(plane.memory[piece.span.slice], plane.tier is not Tier.DEVICE, plane in stored)
             for plane in update.planes_of(piece)
         ]
         return Load(cargo, partial(update.apply, self._kernels(update, self._store.device), piece), on_return)

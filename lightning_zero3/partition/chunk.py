@@ -1,5 +1,6 @@
 """A chunk of weights, the unit of transfer and placement, and a parameter's slot in it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +12,8 @@ from lightning_zero3.partition.layout import Layout, Span
 from lightning_zero3.partition.plane import Bundle, Plane
 from lightning_zero3.partition.source import Home
 from lightning_zero3.partition.store import Store
-from lightning_zero3.storage.tiers import TILE_NUMEL, Role
+from lightning_zero3.storage.staging import copy, write_shards
+from lightning_zero3.storage.tiers import Role
 
 
 def weight_dtype(dtype: torch.dtype, trainable: bool, autocast: torch.dtype | None) -> torch.dtype:
@@ -47,8 +49,7 @@ class Chunk:
         """Give this rank's shard its first values. Collective."""
 
         def job() -> None:
-            for tile in Span(0, len(shard)).tiles(TILE_NUMEL):
-                self.master(tile.slice).assign(shard[tile.slice])
+            write_shards([plane.shard for plane in self.planes], shard, self.assign)
 
         self.store.pipeline.wait(self.store.submit(job, self.planes, self.layout.whole), self.name)
 
@@ -58,11 +59,12 @@ class Chunk:
             dtype = REST_DTYPE[self.dtype]
             rest = self.rest = self.store.allocate(self.name, self.layout, dtype, Role.MASTERS, self.bundle)
             if rest.dtype.is_floating_point:  # A remainder starts at zero; a whole master, at the weight.
-                self.store.submit(lambda: rest.shard.copy_(self.weight.shard), [rest], self.layout.whole, [self.weight])
+                self.store.submit(lambda: copy(rest.shard, self.weight.shard), [rest], self.layout.whole, [self.weight])
 
-    def master(self, part: slice) -> Master:
-        """Part of this rank's shard."""
-        return Master(*(plane.shard[part] for plane in self.planes))
+    @property
+    def assign(self) -> Callable[..., None] | None:
+        """How values get into tiles of `planes`, unless by a plain copy."""
+        return None if self.rest is None else lambda values, weight, rest: Master(weight, rest).assign(values)
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,9 +107,7 @@ class InSlot(Home):
             return False
         if values.dtype != chunk.dtype:
             chunk.keep_master()
-        chunk.store.write(
-            self.slot.name, chunk.planes, self.slot.span, values, lambda part, tile: chunk.master(part).assign(tile)
-        )
+        chunk.store.write(self.slot.name, chunk.planes, self.slot.span, values, chunk.assign)
         return True
 
     @property

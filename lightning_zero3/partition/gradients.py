@@ -24,8 +24,9 @@ from lightning_zero3.partition.chunk import Chunk, Slot
 from lightning_zero3.partition.plane import Plane
 from lightning_zero3.partition.source import Home, Source
 from lightning_zero3.partition.store import Store
-from lightning_zero3.storage.streams import Transfer, staged
-from lightning_zero3.storage.tiers import TILE_NUMEL, Role, Tier
+from lightning_zero3.storage.staging import Shard, copy, staged, tiles_of
+from lightning_zero3.storage.streams import Transfer
+from lightning_zero3.storage.tiers import Role, Tier
 from lightning_zero3.storage.worker import Worker
 
 
@@ -89,7 +90,7 @@ class Accumulators:
             if old is not None:
                 self.drain()
                 with self._store.steady():
-                    self.planes[chunk].shard.copy_(old.shard)
+                    copy(self.planes[chunk].shard, old.shard)
         return self.planes[chunk]
 
     def add(self, slot: Slot, gradient: Tensor) -> None:
@@ -102,15 +103,8 @@ class Accumulators:
             self.settle(slot)
         plane.wait()
         with self._store.steady():
-            total, on_device = plane.shard[slot.span.slice], plane.tier is Tier.DEVICE
-            self._device_is_adding |= is_copy or on_device
-            if is_copy and on_device:
-                self.sums[slot] = Sum(norm(total.copy_(gradient)))
-            elif is_copy:
-                self.sums[slot] = Sum(norm(gradient))
-                self._track(gradient.nbytes, self._store.streams.offload(total, gradient))
-            elif on_device:
-                self.sums[slot] = Sum(self._kernels.on(total.device, total.dtype).accumulate(total, gradient, 1, first))
+            if plane.tier is Tier.DEVICE or (is_copy and plane.tier is Tier.HOST):
+                self._add_on_device(plane, slot, gradient, is_copy)
             else:
                 self._add_on_worker([(slot, gradient)], 1.0, gradient.nbytes, self._store.streams.mark())
         self._announce(chunk)
@@ -133,6 +127,18 @@ class Accumulators:
         for listener in self.listeners:
             listener(chunk)
 
+    def _add_on_device(self, plane: Plane, slot: Slot, gradient: Tensor, is_copy: bool) -> None:
+        total, self._device_is_adding = plane.memory[slot.span.slice], True
+        if not is_copy:
+            kernels = self._kernels.on(total.device, total.dtype)
+            self.sums[slot] = Sum(kernels.accumulate(total, gradient, 1.0, slot not in self.sums))
+            return
+        self.sums[slot] = Sum(norm(gradient))
+        if plane.tier is Tier.DEVICE:
+            total.copy_(gradient)
+        else:
+            self._track(gradient.nbytes, self._store.streams.offload(total, gradient))
+
     def _add_on_worker(
         self, pieces: Sequence[tuple[Slot, Tensor]], scale: float, nbytes: int, arrival: Callable[[], object]
     ) -> None:
@@ -154,11 +160,13 @@ class Accumulators:
         self._track(nbytes, self._worker.submit(job))
 
     def _accumulate(self, result: Sum, slot: Slot, piece: Tensor, scale: float, overwrite: bool, plane: Plane) -> None:
-        total = plane.shard[plane.piece(slot.span)[0].slice]
-        kernels, norms = self._kernels.on(total.device, total.dtype), []
-        for total_tile, tile in zip(total.split(TILE_NUMEL), piece.split(TILE_NUMEL), strict=True):
-            with staged([tile], total.device, write_back=False) as (nearby,):
-                norms.append(kernels.accumulate(total_tile, nearby, scale, overwrite))
+        norms = []
+        for total_tile, tile in tiles_of([plane.shard[plane.piece(slot.span)[0].slice], piece]):
+            with (
+                staged([total_tile], None, write_back=True, read=not overwrite) as (total,),
+                staged([tile], total.device, write_back=False) as (values,),
+            ):
+                norms.append(self._kernels.on(total.device, total.dtype).accumulate(total, values, scale, overwrite))
         result.norm = math.hypot(*map(float, norms))
 
     def settle(self, slot: Slot) -> None:
@@ -178,8 +186,8 @@ class Accumulators:
     def write(self, name: str, slot: Slot, values: Tensor) -> None:
         self.drain()
         plane = self.reserve(slot.chunk, values.dtype)
-        self._store.write(name, [plane], slot.span, values, lambda part, tile: plane.shard[part].copy_(tile))
-        self.sums[slot] = Sum(float(norm(plane.shard[plane.piece(slot.span)[0].slice])))
+        self._store.write(name, [plane], slot.span, values)
+        self.sums[slot] = Sum(_norm_of(plane.shard[plane.piece(slot.span)[0].slice]))
 
     def norm(self, slots: Iterable[Slot]) -> float:
         """The 2-norm of some gradients, over all ranks. Collective, and it blocks: its callers branch on it."""
@@ -268,3 +276,11 @@ class InAccumulator(Home):
     @property
     def store(self) -> Store:
         return self.slot.chunk.store
+
+
+def _norm_of(shard: Shard) -> float:
+    norms = []
+    for tiles in tiles_of([shard]):
+        with staged(tiles, None, write_back=False) as (values,):
+            norms.append(float(norm(values)))
+    return math.hypot(*norms)

@@ -39,7 +39,7 @@ class Partitioner:
     ) -> None:
         self.module, self.options, self.team, self.device, self._autocast = module, options, team, device, autocast
         self.placement = place(options, team, device, sum(map(_own_host_bytes, module.parameters())))
-        self.store = Store(team, device, self.placement)
+        self.store = Store(team, device, self.placement, options.folders)
         self.cache, self.conveyor = DeviceCache(self.store), Conveyor(device)
         with machine.running_on(self.placement.cpus):
             self.kernels = Kernels(_updating_devices(options, device), self.placement.threads)
@@ -142,7 +142,8 @@ class Partitioner:
     def _has_room_for(self, copy_bytes: int) -> bool:
         ranks = len(self.team.node)
         small = ranks == 1 or ranks * copy_bytes <= _SMALL_COPIES_BYTES
-        return all(self.team.meet("teardown", small and ranks * copy_bytes < machine.free_host_bytes()))
+        room = min(machine.free_host_bytes(), self.store.ledger.free(Tier.HOST))
+        return all(self.team.meet("teardown", small and ranks * copy_bytes < room))
 
     def _still_bound(self) -> list[BoundParameter]:
         return [item for item in self.bound if item.is_bound]

@@ -3,16 +3,19 @@
 import warnings
 from dataclasses import dataclass
 from enum import Enum
+from pathlib import Path
 
 import torch
 
 from lightning_zero3.partition.team import Team
 from lightning_zero3.storage import machine
+from lightning_zero3.storage.disk import Disk
 from lightning_zero3.storage.gauge import Gauge, gauge_for
 from lightning_zero3.storage.tiers import Role, Tier
 
 # The cache and the data in transit take this share of a GPU's free memory, unless activations have been measured.
 _WORKING_SHARE = 0.1
+_PLANES_SHARE = 0.9  # Of the host, when the disk takes the rest.
 _CPU_WORKING_CHUNKS = 4  # The CPU accelerator has no device memory to fill, so it keeps a short window.
 # The update is bound by memory, and Python runs beside it: on 16 cores, 14 threads gave a 0.40 s step and 16 a 0.44 s.
 _CORES_PER_SPARE = 8
@@ -41,6 +44,7 @@ class Options:
     chunk_bytes: int
     fetch: Fetch
     route: Route
+    folders: tuple[Path, ...] = ()  # Of the disk tier.
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,9 @@ class Placement:
     """The same on every rank of a node, the last three aside."""
 
     tiers: dict[Role, Tier | None]  # None for planes that each rank moves as its planner sees fit.
+    spilling: set[Role]  # Planes that go to disk when the host is full.
     limits: dict[Tier, int]
+    staging_bytes: int  # Of the host, for this rank's tiles on their way to and from disk.
     working_bytes: int  # For the device cache and data in transit together, until a planner knows better.
     shared: bool
     gauge: Gauge | None  # Only if there is something to plan.
@@ -77,18 +83,39 @@ def place(options: Options, team: Team, device: torch.device, reclaimable_host_b
     gauge = None if options.weights and options.state else gauge_for(device, ranks_on_device)
     state = options.state or (None if gauge else Tier.HOST)
     weights = options.weights or (None if gauge and (team.size == 1 or not shared) else Tier.HOST)
+    tiers = dict.fromkeys(Role, state) | {Role.WEIGHTS: weights}
+    spilling = _spilling(options, team.size > 1 and shared)
+    if state is Tier.DISK:
+        tiers[Role.GRADIENTS] = Tier.HOST
+    staging_bytes = Disk.share_of(host_limit // len(team.node)) if options.folders else 0
+    if options.folders:  # The host is going to be filled, so all else that we do there has to fit in the budget too.
+        others = staging_bytes + (0 if device.type == "cuda" else working_bytes)
+        host_limit = max(0, int(host_limit * _PLANES_SHARE) - others * len(team.node))
     cpus_by_rank = machine.follow_devices(allowed, near)
     cpus = cpus_by_rank[team.node.index(team.rank)]
     threads = machine.fair_threads(cpus, cpus_by_rank, machine.cpu_quota())
     return Placement(
-        tiers=dict.fromkeys(Role, state) | {Role.WEIGHTS: weights},
-        limits={Tier.DEVICE: device_limit, Tier.HOST: host_limit},
+        tiers=tiers,
+        spilling=spilling,
+        staging_bytes=staging_bytes,
+        limits={Tier.DEVICE: device_limit, Tier.HOST: host_limit, Tier.DISK: 0},
         working_bytes=working_bytes,
         shared=shared,
         gauge=gauge,
         cpus=cpus,
         threads=threads - threads // _CORES_PER_SPARE,
     )
+
+
+def _spilling(options: Options, shares_weights: bool) -> set[Role]:
+    roles: set[Role] = set()
+    if options.folders and options.weights is None and not shares_weights:
+        roles |= {Role.WEIGHTS}
+    if options.folders and options.state is None:
+        roles |= {Role.MASTERS, Role.GRADIENTS, Role.STATE}
+    if options.state is Tier.DISK:
+        roles |= {Role.GRADIENTS}  # Each step writes and reads them once, and nothing in them outlasts it.
+    return roles
 
 
 def _shares(options: Options, team: Team) -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor
 from lightning_zero3 import torch_private
 from lightning_zero3.partition.layout import Layout, Span
 from lightning_zero3.partition.meetings import Request
+from lightning_zero3.storage.staging import Shard, copy
 from lightning_zero3.storage.streams import Transfer
 from lightning_zero3.storage.tiers import Receipt, Role, Tier
 
@@ -42,27 +43,27 @@ class Plane:
     def __init__(
         self, store: "Store", name: str, layout: Layout, dtype: torch.dtype, role: Role, bundle: Bundle
     ) -> None:
-        self.store, self.name, self.layout, self.dtype, self.role, self.bundle = (
-            store,
-            name,
-            layout,
-            dtype,
-            role,
-            bundle,
-        )
+        self.store, self.name, self.layout = store, name, layout
+        self.dtype, self.role, self.bundle = dtype, role, bundle
         self.nbytes = layout.whole.numel * dtype.itemsize
         self.ticket = 0  # See Note [Tickets].
         self.spare: Spare | None = None
         self.tier: Tier
         self.receipt: Receipt
-        self.shard: Tensor  # This rank's part, which it alone writes.
-        self.whole: Tensor | None  # Every rank's part, if this rank can see them.
+        self.shard: Shard  # This rank's part, which it alone writes.
+        self.whole: Shard | None  # Every rank's part, if this rank can see them.
         self.number: int | None = None  # If it cannot: the number by which it asks for them.
 
     @property
     def is_resident(self) -> bool:
         """Whether operators can use the plane where it is."""
         return self.tier is Tier.DEVICE and self.whole is not None
+
+    @property
+    def memory(self) -> Tensor:
+        """`shard`, for code that has made sure that it is not on disk."""
+        assert isinstance(self.shard, Tensor)
+        return self.shard
 
     def piece(self, span: Span) -> tuple[Span, Span]:
         """This rank's part of `span`: where it is in `shard`, and where it is in `span`."""
@@ -76,7 +77,7 @@ class Plane:
         """Start bringing `span` to `device`. Only a resident plane gives its own memory instead of a copy."""
         self.wait()
         if self.is_resident:
-            return Transfer(self.whole[span.slice].to(device))  # type: ignore[index]
+            return Transfer(self.memory[span.slice].to(device))
         with torch_private.profiler_range(f"zero3::fetch {self.name}"):
             return self._copy(span, device)
 
@@ -88,7 +89,8 @@ class Plane:
         values = self.whole[span.slice]
         if device == self.store.device and not self.store.closed:
             return self.store.streams.fetch(values)
-        return Transfer(values.to(device, copy=True))
+        copy(result := torch.empty(span.numel, dtype=self.dtype, device=device), values)
+        return Transfer(result)
 
     def serve(self, span: Span, unanimous: bool) -> Transfer:
         """Gather `span`, because some rank has asked for it: on the devices if all have, else on the host."""
@@ -97,8 +99,8 @@ class Plane:
         on_devices = unanimous and not store.closed
         result = torch.empty(span.numel, dtype=self.dtype, device=store.device if on_devices else HOST)
         if on_devices and span == self.layout.whole:
-            shard = self.shard
-            shard = shard if shard.device == store.device else store.streams.fetch(shard).wait()
+            own = self.shard
+            shard = own if isinstance(own, Tensor) and own.device == store.device else store.streams.fetch(own).wait()
             work = _all_gather(result.view(torch.uint8), shard.view(torch.uint8), store.gather_group, async_op=True)
             return store.streams.arriving(result, shard, work.wait)
         for rank in range(team.size):
@@ -106,7 +108,7 @@ class Plane:
             if in_span.numel:
                 part = result[in_span.slice]
                 if rank == team.rank:
-                    part.copy_(self.shard[in_shard.slice])
+                    copy(part, self.shard[in_shard.slice])
                 if on_devices:
                     dist.broadcast(part.view(torch.uint8), rank, store.gather_group)
                 else:
@@ -116,7 +118,7 @@ class Plane:
     def replicate(self, span: Span) -> None:
         """Bring what other nodes have written in `span` into this node's copy. Runs in a job, on every rank."""
         team = self.store.team
-        if self.whole is not None and team.across_nodes is not None:
+        if isinstance(self.whole, Tensor) and team.across_nodes is not None:
             for rank in team.counterparts:
                 if (part := span.overlap(self.layout.shard(rank))).numel:
                     values = self.whole[part.slice].view(torch.uint8)

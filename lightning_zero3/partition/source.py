@@ -128,7 +128,7 @@ class InPlane(Home):
         plane = self.plane
         if plane.store.closed:
             return False
-        plane.store.write(self.name, [plane], self.span, values, lambda part, tile: plane.shard[part].copy_(tile))
+        plane.store.write(self.name, [plane], self.span, values)
         return True
 
     @property

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import count
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -21,16 +22,25 @@ from lightning_zero3.partition.placement import Placement
 from lightning_zero3.partition.plane import HOST, Bundle, Plane, Spare
 from lightning_zero3.partition.team import Team
 from lightning_zero3.storage import host, machine
-from lightning_zero3.storage.streams import Streams, use_own_stream
+from lightning_zero3.storage.disk import Disk
+from lightning_zero3.storage.staging import Shard, copy, write_shards
+from lightning_zero3.storage.streams import Streams
 from lightning_zero3.storage.tiers import TILE_NUMEL, Ledger, Role, Tier
+from lightning_zero3.storage.worker import use_own_stream
 
 _HOST_MARGIN_BYTES = 1 << 30  # Teardown leaves state on the device rather than take the last of the host.
 
 
 class Store:
-    def __init__(self, team: Team, device: torch.device, placement: Placement) -> None:
+    def __init__(self, team: Team, device: torch.device, placement: Placement, folders: Sequence[Path]) -> None:
+        """Collective."""
         self.team, self.device, self.tiers, self._shared = team, device, placement.tiers, placement.shared
         self.ledger = Ledger(dict(placement.limits))
+        self.spilling, self.disk = placement.spilling, None
+        if folders:
+            self.disk = Disk(folders, device, placement.cpus, placement.staging_bytes)
+            free_bytes = team.meet("the opening of the disk tier", self.disk.volume.free_bytes())
+            self.ledger.limits[Tier.DISK] = min(free_bytes[rank] for rank in team.node)
         self.streams, self.pipeline = Streams(device), Pipeline(team, device, placement.cpus)
         self.gather_group = team.group("gather")
         self._pid = os.getpid()
@@ -51,7 +61,7 @@ class Store:
     @property
     def offloads_weights(self) -> bool:
         """Whether any weight has to be fetched."""
-        return self.gathers_weights or self.ledger.used[Tier.HOST][Role.WEIGHTS] > 0
+        return self.gathers_weights or any(self.ledger.used[tier][Role.WEIGHTS] for tier in (Tier.HOST, Tier.DISK))
 
     def planes(self) -> list[Plane]:
         """In the order in which they were made."""
@@ -69,7 +79,8 @@ class Store:
         """Whether a plane is visible to every rank. Between nodes, only weights are worth a copy on each."""
         if self.team.size == 1:
             return True
-        return self.tiers[role] is Tier.HOST and self._shared and (self.team.one_node or role is Role.WEIGHTS)
+        is_on_host = self.tiers[role] is Tier.HOST and role not in self.spilling
+        return is_on_host and self._shared and (self.team.one_node or role is Role.WEIGHTS)
 
     def footprint(self, layout: Layout, itemsize: int, role: Role, tier: Tier | None = None) -> int:
         """What a plane adds to the ledger. By default in its role's tier, or on the host if it has none."""
@@ -79,20 +90,27 @@ class Store:
         return layout.shard_numel * itemsize * (1 if on_device else len(self.team.node))
 
     def require(self, role: Role, needs: Counter[Role]) -> None:
-        """Raise unless there is room for planes of these footprints, in the tiers that `role` may use."""
-        tier = self.tiers[role]
-        self.ledger.require(
-            tier or Tier.HOST, needs, 0 if tier else self.ledger.free(Tier.DEVICE) * len(self.team.node)
-        )
+        """Raise unless the tiers of `role` have room for planes of these footprints. Room on disk is reserved."""
+        tier, free = self.tiers[role], self.ledger.free
+        on_devices = 0 if tier else free(Tier.DEVICE) * len(self.team.node)
+        if self.disk is None or not (tier is Tier.DISK or role in self.spilling):
+            self.ledger.require(tier or Tier.HOST, needs, on_devices)
+            return
+        on_host = min(free(Tier.HOST), sum(needs[each] for each in self.spilling))
+        self.ledger.require(Tier.DISK, needs, on_host + on_devices)
+        most = needs.total() - on_host  # What the devices will take is known only after the first batch.
+        self.disk.volume.reserve((most if most < free(Tier.DISK) / 2 else most - on_devices) // len(self.team.node))
 
     def allocate(self, name: str, layout: Layout, dtype: torch.dtype, role: Role, bundle: Bundle) -> Plane:
         """A plane of zeros. Collective."""
-        plane, tier = Plane(self, name, layout, dtype, role, bundle), self.tiers[role]
+        plane, fixed = Plane(self, name, layout, dtype, role, bundle), self.tiers[role]
         if self.footprint(layout, dtype.itemsize, role, Tier.HOST) > self.ledger.free(Tier.HOST):
             self.drop_spares()
-        if tier is None:
-            fitting = [t for t in Tier if self.footprint(layout, dtype.itemsize, role, t) <= self.ledger.free(t)]
-            tier = fitting[0] if len(fitting) == 1 else bundle.tier
+        choices = [fixed] if fixed else [bundle.tier, Tier.HOST, Tier.DEVICE]
+        if role in self.spilling:
+            choices.insert(2, Tier.DISK)
+        fitting = (t for t in choices if self.footprint(layout, dtype.itemsize, role, t) <= self.ledger.free(t))
+        tier = next(fitting, Tier.DISK if role in self.spilling else choices[0])
         self._place(plane, tier, self.sees_whole(role))
         self._planes[next(self._numbers)] = plane
         if plane.whole is None:
@@ -126,7 +144,7 @@ class Store:
             if plane.whole is not None and self.team.size > 1:
                 copies.append(partial(plane.shard.copy_, plane.spare.memory))
             else:
-                plane.shard, plane.spare = plane.spare.memory, plane.spare._replace(memory=plane.shard)
+                plane.shard, plane.spare = plane.spare.memory, plane.spare._replace(memory=plane.memory)
                 plane.whole = None if plane.whole is None else plane.shard
         self.submit(lambda: [copy() for copy in copies], planes, planes[0].layout.whole)
 
@@ -139,18 +157,20 @@ class Store:
         finally:
             self.is_steady = outer
 
-    def _place(self, plane: Plane, tier: Tier, whole: bool, values: Tensor | None = None) -> None:
+    def _place(self, plane: Plane, tier: Tier, whole: bool, values: Shard | None = None) -> None:
         layout, dtype = plane.layout, plane.dtype
         receipt = self.ledger.charge(tier, plane.role, self.footprint(layout, dtype.itemsize, plane.role, tier))
         numel = layout.whole.numel if whole else layout.shard_numel
         with torch.inference_mode(False):  # What is made in inference mode cannot be written outside it.
             if tier is Tier.DEVICE:
-                memory = torch.zeros(numel, dtype=dtype, device=self.device)
+                memory: Shard = torch.zeros(numel, dtype=dtype, device=self.device)
+            elif tier is Tier.DISK and self.disk is not None:
+                memory = self.disk.zeros(numel, dtype)
             else:
                 memory = self._host_memory(numel, dtype, plane.role, shared=whole)
             shard = memory[layout.shard(self.team.rank).slice] if whole else memory
             if values is not None:
-                shard.copy_(values)
+                copy(shard, values)
         if tier is Tier.DEVICE:
             self.streams.drain("a worker uses new memory")
         plane.tier, plane.receipt, plane.shard, plane.whole = tier, receipt, shard, memory if whole else None
@@ -204,15 +224,15 @@ class Store:
         return ticket
 
     def write(
-        self, name: str, planes: list[Plane], span: Span, values: Tensor, assign: Callable[[slice, Tensor], object]
+        self, name: str, planes: list[Plane], span: Span, values: Tensor, assign: Callable[..., object] | None = None
     ) -> None:
-        """Make `values` the contents of `span`, through `assign(part of the shard, values)`. Collective."""
+        """Make `values` the contents of `span`: by a copy, or by `assign(values, *tiles of the planes)`. Collective."""
         values = self._agree_on(values, name)
         in_shard, in_span = planes[0].piece(span)
 
         def job() -> None:
-            for tile in in_shard.tiles(TILE_NUMEL):
-                assign(tile.slice, values[in_span.slice][tile.relative_to(in_shard).slice])
+            shards = [plane.shard[in_shard.slice] for plane in planes]
+            write_shards(shards, values[in_span.slice], assign)
 
         self.pipeline.wait(self.submit(job, planes, span), name)  # So that `values` is the caller's again.
 
@@ -237,6 +257,8 @@ class Store:
         self.closed = True
         self.pipeline.close(wait=together)
         self._toucher.close()
+        if self.disk is not None:
+            self.disk.close(wait=together)
         self.drop_spares()
         self.on_change = lambda plane: None
         if together:
@@ -244,7 +266,8 @@ class Store:
             numbers = sorted(set.intersection(*self.begin_change("teardown", set(planes))))
             weights_first = sorted((planes[n] for n in numbers), key=lambda plane: plane.role is not Role.WEIGHTS)
             self._arenas.clear()  # Those are for the running store's memory, which is locked.
-            self.ledger.limits[Tier.HOST] = sys.maxsize
+            if self.disk is None:
+                self.ledger.limits[Tier.HOST] = sys.maxsize
             retired = [self._retire(plane) for plane in weights_first]
             if all(retired) and self._can_share(Role.STATE):
                 self.team.dismiss_deputy()  # Every plane is in shared memory now.
@@ -258,7 +281,9 @@ class Store:
         sharable, what = self._can_share(plane.role), f"moving the {plane.role.value} of {plane.name} to the host"
         if plane.tier is Tier.HOST and plane.whole is not None:
             return True
-        if not all(self.team.meet(what, plane.nbytes + _HOST_MARGIN_BYTES < machine.free_host_bytes())):
+        room = min(machine.free_host_bytes() - _HOST_MARGIN_BYTES, self.ledger.free(Tier.HOST))
+        stays_on_disk = plane.tier is Tier.DISK and plane.role is not Role.WEIGHTS
+        if not all(self.team.meet(what, plane.nbytes <= room and not stays_on_disk)):
             return False
         if sharable or plane.tier is Tier.DEVICE:
             plane.wait()

@@ -42,26 +42,26 @@ class Mover:
         claims = [self._claim(bundles[b], movable[b], promised.get(b, 0), accumulating) for b in bundles]
         held = {tier: sum(p.shard.nbytes for ps in movable.values() for p in ps if p.tier is tier) for tier in Tier}
         room_bytes -= self.device_bytes - held[Tier.DEVICE]
-        kept = count_kept(claims, room_bytes, self.host_room_bytes + held[Tier.HOST])
+        kept = count_kept(claims, room_bytes, self._lower_room_bytes() + held[Tier.HOST] + held[Tier.DISK])
         for position, bundle in enumerate(bundles):
             bundle.tier = Tier.DEVICE if position < kept else Tier.HOST
 
-        astray = [plane for planes in movable.values() for plane in planes if plane.tier is not plane.bundle.tier]
+        astray = [plane for planes in movable.values() for plane in planes if _is_astray(plane)]
         if astray or any(bundle.tier is Tier.DEVICE for bundle in promised):
             self._partitioner.accumulators.drain()
             self._partitioner.cache.shrink(0)
             self._gauge.release_unused()
-        coming = [plane for plane in astray if plane.tier is Tier.HOST]
+        coming = [plane for plane in astray if plane.tier is not Tier.DEVICE]
         leaving = [plane for plane in astray if plane.tier is Tier.DEVICE]
         while coming or leaving:  # Both tiers may be nearly full, and then each move makes room for the next.
-            if leaving and (not coming or leaving[-1].shard.nbytes <= self.host_room_bytes):
+            if leaving and (not coming or leaving[-1].shard.nbytes <= self._lower_room_bytes()):
                 self._offload(leaving.pop())
             else:
                 self._store.move(coming.pop(), Tier.DEVICE)
 
     def give_back(self, nbytes: int) -> bool:
         """Free that much of the device, as far as the host has room. Say whether anything moved."""
-        accumulators, freed_bytes, host_room = self._partitioner.accumulators, 0, self.host_room_bytes
+        accumulators, freed_bytes, host_room = self._partitioner.accumulators, 0, self._lower_room_bytes()
         if self._store.team.size == 1:
             accumulators.drain()  # With several ranks that could wait for a peer, so busy gradients stay.
         for bundle, planes in reversed(self._by_merit().items()):
@@ -79,7 +79,12 @@ class Mover:
     def _offload(self, plane: Plane) -> None:
         if self.spare_bytes and plane.shard.nbytes > self.host_room_bytes - self.spare_bytes:
             self._store.drop_spares()
-        self._store.move(plane, Tier.HOST)
+        spills = plane.role in self._store.spilling and plane.shard.nbytes > self.host_room_bytes
+        self._store.move(plane, Tier.DISK if spills else Tier.HOST)
+
+    def _lower_room_bytes(self) -> int:
+        on_disk = self._store.ledger.free(Tier.DISK) // len(self._store.team.node) if self._store.spilling else 0
+        return (max(self.host_room_bytes, 0) if on_disk else self.host_room_bytes) + on_disk
 
     def _by_merit(self) -> dict[Bundle, list[Plane]]:
         """Frozen chunks, which are cheapest; then in the order in which the next forward pass needs them."""
@@ -95,7 +100,7 @@ class Mover:
 
     def _movable(self, planes: list[Plane]) -> list[Plane]:
         tiers = self._store.tiers
-        if tiers[Role.STATE] is Tier.HOST and _is_trained(planes):
+        if tiers[Role.STATE] in (Tier.HOST, Tier.DISK) and _is_trained(planes):
             return []  # The CPU would have to fetch the weights that it updates. They are cached instead.
         return [plane for plane in planes if tiers[plane.role] is None]
 
@@ -108,6 +113,10 @@ class Mover:
             return Claim(nbytes, 0, weight.nbytes)
         cached = 0 if weight.is_resident else weight.nbytes
         return Claim(nbytes, cached, cached)
+
+
+def _is_astray(plane: Plane) -> bool:
+    return (plane.tier is Tier.DEVICE) != (plane.bundle.tier is Tier.DEVICE)
 
 
 def _is_trained(planes: list[Plane]) -> bool:

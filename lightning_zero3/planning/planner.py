@@ -133,7 +133,7 @@ class Planner(FixedPlanner):
 
     def spare_host_bytes(self) -> int:
         options = self.partitioner.options
-        if options.state is not None or options.route is not Route.AUTO:
+        if options.state is not None or options.folders or options.route is not Route.AUTO:
             return 0
         return self._mover.host_room_bytes // 2 - self._mover.spare_bytes
 

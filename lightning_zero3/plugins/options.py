@@ -2,10 +2,13 @@
 
 import difflib
 import math
+import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import timedelta
 from decimal import Decimal
+from pathlib import Path
 from typing import TypeVar
 
 from lightning_zero3.partition.placement import Fetch, Options, Route
@@ -13,14 +16,14 @@ from lightning_zero3.storage.tiers import Tier
 
 T = TypeVar("T")
 
-_TIERS = {"auto": None, "none": Tier.DEVICE, "cpu": Tier.HOST, "nvme": NotImplemented}
+_TIERS = {"auto": None, "none": Tier.DEVICE, "cpu": Tier.HOST, "nvme": Tier.DISK}
 _UNITS = {"": 1, "b": 1} | {
     f"{prefix}{suffix}": base**power
     for power, prefix in enumerate("kmgt", start=1)
     for suffix, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
 }
 _SIZE = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?)\s*([a-z]*)")
-_NO_DISK = 'this release has no disk tier. Use `strategy="zero3_offload"`, or "cpu" for the offloads.'
+_FOLDERS_VARIABLE = "ZERO3_NVME_PATH"
 
 
 def read_options(
@@ -33,16 +36,15 @@ def read_options(
     fetch: object,
     update_route: object,
 ) -> Options:
-    if nvme_path is not None:
-        raise NotImplementedError(f"`nvme_path` is set, but {_NO_DISK}")
     options = Options(
-        weights=_tier("offload_parameters", offload_parameters),
-        state=_tier("offload_optimizer", offload_optimizer),
+        weights=read_choice("offload_parameters", offload_parameters, _TIERS),
+        state=read_choice("offload_optimizer", offload_optimizer, _TIERS),
         device_bytes=_budget("device_memory", device_memory),
         host_bytes=_budget("host_memory", host_memory),
         chunk_bytes=read_size("chunk_size", chunk_size),
         fetch=read_choice("fetch", fetch, {way.value: way for way in Fetch}),
         route=read_choice("update_route", update_route, {route.value: route for route in Route}),
+        folders=() if nvme_path is None else _folders("nvme_path", nvme_path),
     )
     if options.chunk_bytes == 0:
         raise ValueError(f'`chunk_size` must be positive, such as "32MB", but is {chunk_size!r}.')
@@ -56,6 +58,12 @@ def read_options(
             f'`update_route="{options.route.value}"` is for state in host memory, but `offload_optimizer="none"` '
             'keeps it on the devices and updates it there. Use `update_route="auto"`.'
         )
+    if options.fetch is Fetch.SHARED and options.weights is Tier.DISK:
+        raise ValueError('`fetch="shared"` reads weights from host memory, but they are on disk. Use `fetch="auto"`.')
+    if options.route is Route.STREAMED and Tier.DISK in (options.weights, options.state):
+        raise ValueError('What is on disk is not streamed through the device. Use `update_route="auto"`.')
+    if options.folders and {options.weights, options.state} <= {Tier.HOST, Tier.DEVICE}:
+        raise ValueError('`nvme_path` would have no effect. Set one of the offloads to "nvme" or "auto".')
     return options
 
 
@@ -88,10 +96,23 @@ def read_timeout(value: object) -> timedelta:
     return value
 
 
-def _tier(name: str, value: object) -> Tier | None:
-    if (tier := read_choice(name, value, _TIERS)) is NotImplemented:
-        raise NotImplementedError(f'`{name}` is "nvme", but {_NO_DISK}')
-    return tier
+def with_folders(options: Options, root_folder: str) -> Options:
+    """A tier on disk that was given no `nvme_path` takes the environment's, or else the Trainer's root folder."""
+    if options.folders or Tier.DISK not in (options.weights, options.state):
+        return options
+    if given := os.environ.get(_FOLDERS_VARIABLE, "").strip():
+        return replace(options, folders=_folders(_FOLDERS_VARIABLE, given.split(os.pathsep)))
+    (folder,) = _folders("default_root_dir", root_folder)
+    folder.mkdir(parents=True, exist_ok=True)  # Lightning makes it only when it first writes there.
+    return replace(options, folders=(folder,))
+
+
+def _folders(name: str, value: object) -> tuple[Path, ...]:
+    items = value if isinstance(value, list | tuple) else [value]
+    texts = [os.fspath(item).strip() if isinstance(item, str | Path) else "" for item in items]
+    if not texts or not all(texts) or any("://" in text for text in texts):
+        raise ValueError(f"The disk tier needs a local folder, or a list of them, but `{name}` is {value!r}.")
+    return tuple(Path(text).expanduser().absolute() for text in texts)
 
 
 def _budget(name: str, value: object) -> int | None:

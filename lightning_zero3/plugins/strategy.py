@@ -27,7 +27,8 @@ from lightning_zero3.partition.partitioner import Partitioner
 from lightning_zero3.partition.team import Team
 from lightning_zero3.partition.tensor import ShardedTensor
 from lightning_zero3.planning.planner import FixedPlanner, planner_for
-from lightning_zero3.plugins.options import read_options, read_timeout
+from lightning_zero3.planning.report import describe_disk
+from lightning_zero3.plugins.options import read_options, read_timeout, with_folders
 from lightning_zero3.plugins.precision import autocast_dtype, connect, converted
 from lightning_zero3.plugins.replica import Replica
 from lightning_zero3.storage.tiers import Role, Tier
@@ -39,7 +40,7 @@ class Zero3Strategy(DDPStrategy):
     """ZeRO-3 with offload: trains what trains under "ddp", to the same numbers, in a fraction of the GPU memory.
 
     Args:
-        offload_parameters: Where the weights live: "cpu", "none" for shards on the devices, or "auto" for the
+        offload_parameters: Where the weights live: "cpu", "nvme", "none" for shards on the devices, or "auto" for the
             devices as far as activations leave room.
         offload_optimizer: Where gradients and optimizer state live. The values are the same.
         device_memory: The most to keep on each device, in bytes or as "40GB". By default, what activations leave;
@@ -47,7 +48,8 @@ class Zero3Strategy(DDPStrategy):
             what the running operator needs.
         host_memory: The most to keep in each machine's memory, in bytes or as "40GB". By default, what is free.
         chunk_size: Parameters are packed into chunks of this size, which move as one.
-        nvme_path: The folder for the disk tier, which this release refuses.
+        nvme_path: The folder for the disk tier, or several on different disks. With "auto" it takes what overflows
+            the host's memory. For "nvme" the default is `$ZERO3_NVME_PATH`, or else the Trainer's root folder.
         fetch: How a rank gets the shards of the others: "shared" memory, "all_gather", or "auto" for shared
             wherever that is possible.
         update_route: Where offloaded state is updated: on the "cpu", "streamed" through the device, or "auto" for
@@ -71,7 +73,7 @@ class Zero3Strategy(DDPStrategy):
         device_memory: int | float | str | None = None,
         host_memory: int | float | str | None = None,
         chunk_size: int | float | str = "32MiB",
-        nvme_path: str | Path | None = None,
+        nvme_path: str | Path | list[str | Path] | None = None,
         fetch: str = "auto",
         update_route: str = "auto",
         timeout: int | float | timedelta | None = None,
@@ -110,11 +112,11 @@ class Zero3Strategy(DDPStrategy):
         )
 
     def memory_usage(self) -> dict[str, dict[str, int]]:
-        """Bytes that the running strategy holds, by use: on this rank's "device", and on this machine's "host"."""
+        """Bytes held while it runs, by use: on this rank's "device", and this machine's "host" or "disk"."""
         if self._partitioner is None:
-            return {tier.value: {} for tier in Tier}
-        used = self._partitioner.store.ledger.used
-        usage = {tier.value: {role.value: used[tier][role] for role in Role if used[tier][role]} for tier in Tier}
+            return {Tier.DEVICE.value: {}, Tier.HOST.value: {}}
+        used, tiers = self._partitioner.store.ledger.used, self._partitioner.store.ledger.tiers
+        usage = {tier.value: {role.value: used[tier][role] for role in Role if used[tier][role]} for tier in tiers}
         if self._partitioner.cache.nbytes:
             usage[Tier.DEVICE.value]["cached weights"] = self._partitioner.cache.nbytes
         return usage
@@ -150,10 +152,12 @@ class Zero3Strategy(DDPStrategy):
                 self.model = self._layer_sync.apply(self.model)
         self.precision_plugin.convert_module(self.model)
 
-        autocast = autocast_dtype(self.precision_plugin)
+        autocast, options = autocast_dtype(self.precision_plugin), with_folders(self._options, trainer.default_root_dir)
         partitioner = self._partitioner = Partitioner(
-            self.model, self._options, self._join_team(), self.root_device, autocast
+            self.model, options, self._join_team(), self.root_device, autocast
         )
+        if (disk := partitioner.store.disk) is not None:
+            rank_zero_info(describe_disk(disk.volume))
         partitioner.adopt(everywhere=True)
         self.model_to_device()  # Only buffers move: the parameters show that device already.
         planner = self._planner = planner_for(partitioner, rank_zero_info, fitting)

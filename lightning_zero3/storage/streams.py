@@ -7,8 +7,8 @@ safe to reuse at once, memory does not grow when the host runs ahead, and `recor
 user computes on a second stream.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from lightning_zero3 import torch_private
 from lightning_zero3.storage.host import map_memory, return_freed_memory
+from lightning_zero3.storage.staging import Shard
 
 # On the CPU, gradients come from glibc's heap, where small survivors keep the freed blocks from being
 # reused. Untrimmed, each rank's heap grew by a whole model.
@@ -49,6 +50,20 @@ class Transfer:
         self.settle()
 
 
+@dataclass(eq=False)
+class Loading(Transfer):
+    """A copy from disk, which a thread is making. The host has to wait for it."""
+
+    job: Future[None] | None = None
+
+    def wait(self) -> Tensor:
+        if self.job is not None:
+            with torch_private.profiler_range("zero3::wait for the disk"):
+                self.job.result()
+            self.job = None
+        return super().wait()
+
+
 class Streams:
     """One stream towards the device and one away from it, since the link carries both at once."""
 
@@ -68,9 +83,22 @@ class Streams:
             return map_memory(numel * dtype.itemsize).view(dtype)
         return torch.empty(numel, dtype=dtype, device=self.device)
 
-    def fetch(self, source: Tensor) -> Transfer:
-        """Start a copy of the flat `source` into new memory on the device."""
-        return self._copy(self._inward, self.scratch(len(source), source.dtype), source)
+    def fetch(self, source: Shard) -> Transfer:
+        """Start a copy of `source` into new memory on the device."""
+        target = self.scratch(len(source), source.dtype)
+        if isinstance(source, Tensor):
+            return self._copy(self._inward, target, source)
+        home = torch.accelerator.current_stream(self.device) if self._inward is not None else None
+        last_use = home.record_event() if home is not None else None
+        self._note_copy(source.nbytes)
+
+        def load() -> None:
+            if last_use is not None:
+                last_use.wait()
+            with torch.inference_mode(target.is_inference()):
+                source.read_into(target)
+
+        return Loading(target, home=home, job=source.disk.submit(load, is_fetch=True))
 
     def offload(self, target: Tensor, source: Tensor) -> Transfer:
         """Start a copy of `source`, which the current stream may still be computing."""
@@ -100,42 +128,18 @@ class Streams:
             with torch_private.profiler_range(f"zero3::wait for the device, before {why}"):
                 torch.cuda.synchronize(self.device)
 
+    def _note_copy(self, nbytes: int) -> None:
+        self._untrimmed_bytes += nbytes if self._inward is None else 0
+        if self._untrimmed_bytes > _TRIM_EVERY_BYTES:
+            self._untrimmed_bytes = 0
+            return_freed_memory()
+
     def _copy(self, stream: torch.Stream | None, target: Tensor, source: Tensor) -> Transfer:
         if stream is None:
-            self._untrimmed_bytes += source.nbytes
-            if self._untrimmed_bytes > _TRIM_EVERY_BYTES:
-                self._untrimmed_bytes = 0
-                return_freed_memory()
+            self._note_copy(source.nbytes)
             return Transfer(target.copy_(source))
         home = torch.accelerator.current_stream(self.device)
         stream.wait_stream(home)
         with stream:
             target.copy_(source, non_blocking=True)
         return Transfer(target, source, stream.record_event(), home)
-
-
-def use_own_stream(device: torch.device) -> None:
-    """Give the calling thread a stream of its own, so that its work overlaps with compute."""
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-        torch.cuda.set_stream(torch.cuda.Stream(device))
-
-
-def finish_own_stream(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.current_stream(device).synchronize()
-
-
-@contextmanager
-def staged(tensors: Sequence[Tensor], device: torch.device, write_back: bool) -> Iterator[list[Tensor]]:
-    """The tensors themselves where they are on `device`, and copies of the others. For tiles, on a worker thread."""
-    copies = [
-        tensor
-        if tensor.device == device
-        else torch.empty(tensor.shape, dtype=tensor.dtype, device=device, pin_memory=device.type == "cpu").copy_(tensor)
-        for tensor in tensors
-    ]
-    yield copies
-    for tensor, copy in zip(tensors, copies, strict=True):
-        if write_back and copy is not tensor:
-            tensor.copy_(copy)

@@ -1,5 +1,6 @@
 """The tiers, and the ledger that keeps each within its budget."""
 
+import errno
 import weakref
 from collections import Counter
 from enum import Enum
@@ -10,6 +11,7 @@ TILE_NUMEL = 1 << 22  # State moves between tiers in pieces of this size, whatev
 class Tier(Enum):
     DEVICE = "device"
     HOST = "host"
+    DISK = "disk"
 
 
 class Role(Enum):
@@ -38,6 +40,11 @@ class Ledger:
         self.limits = limits
         self.used: dict[Tier, Counter[Role]] = {tier: Counter() for tier in Tier}
 
+    @property
+    def tiers(self) -> list[Tier]:
+        """Those that the run has."""
+        return [tier for tier in Tier if tier is not Tier.DISK or self.limits[tier]]
+
     def free(self, tier: Tier) -> int:
         return self.limits[tier] - self.used[tier].total()
 
@@ -47,13 +54,20 @@ class Ledger:
             return
         needs = self.used[tier] + more
         parts = ", ".join(f"{format_bytes(needs[role])} of {role.value}" for role in Role if needs[role])
+        if tier is Tier.DISK:
+            raise OSError(
+                errno.ENOSPC,
+                f"The model needs {format_bytes(needs.total())} on disk ({parts}), but only "
+                f"{format_bytes(self.limits[tier])} is free there. Free some space, add a folder on another disk to "
+                "`nvme_path`, or allow more `host_memory`.",
+            )
         remedy = {
             Tier.DEVICE: 'Set `offload_optimizer` and `offload_parameters` to "cpu", or use more devices.',
-            Tier.HOST: 'Freeze some parameters, or keep part on the GPUs with `"auto"` for the offloads.',
+            Tier.HOST: 'Freeze some parameters, or use `"auto"` for the offloads and give an `nvme_path`.',
         }
         overflow = elsewhere_bytes and (
-            f"The devices can take only {format_bytes(elsewhere_bytes)} of it. Freeze some parameters, or use a "
-            "16-bit precision, an optimizer with less state or more machines."
+            f"The devices can take only {format_bytes(elsewhere_bytes)} of it. Give an `nvme_path`, freeze some "
+            "parameters, or use a 16-bit precision or more machines."
         )
         raise MemoryError(
             f"The model needs {format_bytes(needs.total())} of {tier.value} memory ({parts}), but only "

@@ -8,8 +8,6 @@ from typing import TypeVar
 
 import torch
 
-from lightning_zero3.storage.streams import finish_own_stream, use_own_stream
-
 T = TypeVar("T")
 
 
@@ -19,7 +17,7 @@ class Worker:
     def __init__(self, name: str, device: torch.device, cpus: Collection[int] = ()) -> None:
         """It runs on `cpus`, if any are given."""
         self._device = device
-        self._thread = ThreadPoolExecutor(1, f"zero3-{name}", _prepare_thread, (device, cpus))
+        self._thread = ThreadPoolExecutor(1, f"zero3-{name}", prepare_thread, (device, cpus))
         self._failure: BaseException | None = None
         self._traceback: TracebackType | None = None
 
@@ -45,7 +43,19 @@ class Worker:
         return result
 
 
-def _prepare_thread(device: torch.device, cpus: Collection[int]) -> None:
+def prepare_thread(device: torch.device, cpus: Collection[int]) -> None:
     use_own_stream(device)
     if cpus:
         os.sched_setaffinity(0, cpus)
+
+
+def use_own_stream(device: torch.device) -> None:
+    """Give the calling thread a stream of its own, so that its work overlaps with compute."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.cuda.set_stream(torch.cuda.Stream(device))
+
+
+def finish_own_stream(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()

@@ -52,8 +52,11 @@ def test_a_timeout_in_seconds():
         ({"chunk_size": 0}, ValueError, "`chunk_size` must be positive"),
         ({"timeout": 0}, ValueError, "`timeout` must be a positive"),
         ({"timeout": "soon"}, ValueError, "`timeout` must be a positive"),
-        ({"offload_optimizer": "nvme"}, NotImplementedError, "no disk tier"),
-        ({"nvme_path": "/mnt"}, NotImplementedError, "no disk tier"),
+        ({"nvme_path": "s3://bucket"}, ValueError, "needs a local folder"),
+        ({"nvme_path": []}, ValueError, "needs a local folder"),
+        ({"nvme_path": "/mnt", "offload_parameters": "cpu", "offload_optimizer": "cpu"}, ValueError, "no effect"),
+        ({"offload_parameters": "nvme", "fetch": "shared"}, ValueError, "they are on disk"),
+        ({"offload_optimizer": "nvme", "update_route": "streamed"}, ValueError, "not streamed"),
     ],
 )
 def test_a_bad_option_is_refused_by_name(options, error, message):
@@ -61,9 +64,9 @@ def test_a_bad_option_is_refused_by_name(options, error, message):
         Zero3Strategy(**options)
 
 
-def test_the_disk_strategy_is_refused():
-    with pytest.raises(NotImplementedError, match="no disk tier"):
-        L.Trainer(strategy="zero3_offload_nvme")
+def test_the_disk_strategy_has_everything_on_disk():
+    named = L.Trainer(strategy="zero3_offload_nvme").strategy
+    assert named._options == Zero3Strategy(offload_parameters="nvme", offload_optimizer=" NVMe")._options
 
 
 def test_another_accelerator_is_refused():

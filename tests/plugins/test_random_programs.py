@@ -3,6 +3,7 @@
 import random
 from dataclasses import dataclass
 from functools import partial
+from tempfile import gettempdir
 
 import lightning as L
 import pytest
@@ -80,6 +81,8 @@ class Recipe:
             options["device_memory"] = rng.choice([0, 2000, 10_000, None])
         if options["offload_optimizer"] != "none":
             options["update_route"] = rng.choice(["auto", "auto", "streamed"])
+        if options.get("update_route") == "auto" and rng.random() < 0.5:
+            options |= {rng.choice(["offload_parameters", "offload_optimizer"]): "nvme", "nvme_path": gettempdir()}
         clip, by = rng.choice([(None, "norm"), (0.1, "norm"), (0.02, "value")])
         return cls(rng.choice(OPTIMIZERS), rng.choice([1, 1, 2, 3]), clip, by, options)
 
