@@ -5,53 +5,41 @@ import sys
 import warnings
 import weakref
 import zlib
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import count
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from lightning_zero3 import torch_private
+from lightning_zero3.partition.housing import Housing
 from lightning_zero3.partition.layout import Layout, Span
 from lightning_zero3.partition.pipeline import Pipeline
 from lightning_zero3.partition.placement import Placement
-from lightning_zero3.partition.plane import HOST, Bundle, Plane, Spare
+from lightning_zero3.partition.plane import HOST, Bundle, Plane
 from lightning_zero3.partition.team import Team
-from lightning_zero3.storage import host, machine
-from lightning_zero3.storage.streams import Streams, use_own_stream
-from lightning_zero3.storage.tiers import TILE_NUMEL, Ledger, Role, Tier
+from lightning_zero3.storage import machine
+from lightning_zero3.storage.staging import write_shards
+from lightning_zero3.storage.tiers import TILE_NUMEL, Role, Tier
+from lightning_zero3.storage.worker import use_own_stream
 
 _HOST_MARGIN_BYTES = 1 << 30  # Teardown leaves state on the device rather than take the last of the host.
 
 
-class Store:
-    def __init__(self, team: Team, device: torch.device, placement: Placement) -> None:
-        self.team, self.device, self.tiers, self._shared = team, device, placement.tiers, placement.shared
-        self.ledger = Ledger(dict(placement.limits))
-        self.streams, self.pipeline = Streams(device), Pipeline(team, device, placement.cpus)
-        self.gather_group = team.group("gather")
+class Store(Housing):
+    def __init__(self, team: Team, device: torch.device, placement: Placement, folders: Sequence[Path]) -> None:
+        """Collective."""
+        super().__init__(team, device, placement, folders)
+        self.pipeline, self.gather_group = Pipeline(team, device, placement.cpus), team.group("gather")
         self._pid = os.getpid()
-        self.closed = False  # Once closed, no plane changes again, so any rank may read at any time.
         self.is_steady = False
-        self.changes = 0  # Counts the planes that were made or moved.
         self.on_change: Callable[[Plane], None] = lambda plane: None
-        self._toucher = host.PageToucher(placement.cpus, placement.threads)
-        self._arenas: dict[tuple[bool, Role], host.Arena] = {}
         self._numbers = count()  # Planes are made in the same order on every rank.
         self._planes: weakref.WeakValueDictionary[int, Plane] = weakref.WeakValueDictionary()
         self._warned_of_differing_write = False
-
-    @property
-    def gathers_weights(self) -> bool:
-        return not self.sees_whole(Role.WEIGHTS)
-
-    @property
-    def offloads_weights(self) -> bool:
-        """Whether any weight has to be fetched."""
-        return self.gathers_weights or self.ledger.used[Tier.HOST][Role.WEIGHTS] > 0
 
     def planes(self) -> list[Plane]:
         """In the order in which they were made."""
@@ -65,40 +53,17 @@ class Store:
                 "Give it `tensor.detach().cpu().clone()`, made before the fork."
             )
 
-    def sees_whole(self, role: Role) -> bool:
-        """Whether a plane is visible to every rank. Between nodes, only weights are worth a copy on each."""
-        if self.team.size == 1:
-            return True
-        return self.tiers[role] is Tier.HOST and self._shared and (self.team.one_node or role is Role.WEIGHTS)
-
-    def footprint(self, layout: Layout, itemsize: int, role: Role, tier: Tier | None = None) -> int:
-        """What a plane adds to the ledger. By default in its role's tier, or on the host if it has none."""
-        if self.sees_whole(role):
-            return layout.whole.numel * itemsize
-        on_device = (tier or self.tiers[role]) is Tier.DEVICE
-        return layout.shard_numel * itemsize * (1 if on_device else len(self.team.node))
-
-    def require(self, role: Role, needs: Counter[Role]) -> None:
-        """Raise unless there is room for planes of these footprints, in the tiers that `role` may use."""
-        tier = self.tiers[role]
-        self.ledger.require(
-            tier or Tier.HOST, needs, 0 if tier else self.ledger.free(Tier.DEVICE) * len(self.team.node)
-        )
-
     def allocate(self, name: str, layout: Layout, dtype: torch.dtype, role: Role, bundle: Bundle) -> Plane:
         """A plane of zeros. Collective."""
-        plane, tier = Plane(self, name, layout, dtype, role, bundle), self.tiers[role]
+        plane = Plane(self, name, layout, dtype, role, bundle)
         if self.footprint(layout, dtype.itemsize, role, Tier.HOST) > self.ledger.free(Tier.HOST):
             self.drop_spares()
-        if tier is None:
-            fitting = [t for t in Tier if self.footprint(layout, dtype.itemsize, role, t) <= self.ledger.free(t)]
-            tier = fitting[0] if len(fitting) == 1 else bundle.tier
         try:
-            self._place(plane, tier, self.sees_whole(role))
+            self._place(plane, self._tier_for(plane, bundle.tier), self.sees_whole(role))
         except torch.OutOfMemoryError:
             if self.tiers[role] is not None:
                 raise
-            self._place(plane, Tier.HOST, self.sees_whole(role))
+            self._place(plane, self._tier_for(plane, Tier.HOST), self.sees_whole(role))
         self._planes[next(self._numbers)] = plane
         if plane.whole is None:
             plane.number = self.team.enlist(plane)
@@ -114,12 +79,6 @@ class Store:
             self._place(plane, tier, plane.whole is not None, plane.shard)
             self.on_change(plane)
 
-    def give_spare(self, plane: Plane, owner: object) -> None:
-        receipt = self.ledger.charge(Tier.HOST, Role.SPARE, plane.shard.nbytes * len(self.team.node))
-        with torch.inference_mode(False):
-            memory = self._host_memory(len(plane.shard), plane.dtype, Role.SPARE, shared=False)
-        plane.spare = Spare(memory, receipt, owner)
-
     def drop_spares(self) -> None:
         for plane in self.planes():
             plane.spare = None
@@ -132,7 +91,7 @@ class Store:
             if plane.whole is not None and self.team.size > 1:
                 copies.append(partial(plane.shard.copy_, plane.spare.memory))
             else:
-                plane.shard, plane.spare = plane.spare.memory, plane.spare._replace(memory=plane.shard)
+                plane.shard, plane.spare = plane.spare.memory, plane.spare._replace(memory=plane.memory)
                 plane.whole = None if plane.whole is None else plane.shard
         self.submit(lambda: [copy() for copy in copies], planes, planes[0].layout.whole)
 
@@ -144,39 +103,6 @@ class Store:
             yield
         finally:
             self.is_steady = outer
-
-    def _place(self, plane: Plane, tier: Tier, whole: bool, values: Tensor | None = None) -> None:
-        layout, dtype = plane.layout, plane.dtype
-        receipt = self.ledger.charge(tier, plane.role, self.footprint(layout, dtype.itemsize, plane.role, tier))
-        numel = layout.whole.numel if whole else layout.shard_numel
-        with torch.inference_mode(False):  # What is made in inference mode cannot be written outside it.
-            if tier is Tier.DEVICE:
-                memory = torch.zeros(numel, dtype=dtype, device=self.device)
-            else:
-                memory = self._host_memory(numel, dtype, plane.role, shared=whole)
-            shard = memory[layout.shard(self.team.rank).slice] if whole else memory
-            if values is not None:
-                shard.copy_(values)
-        if tier is Tier.DEVICE:
-            self.streams.drain("a worker uses new memory")
-        plane.tier, plane.receipt, plane.shard, plane.whole = tier, receipt, shard, memory if whole else None
-        plane.spare = None
-        self.changes += 1
-
-    def _host_memory(self, numel: int, dtype: torch.dtype, role: Role, shared: bool) -> Tensor:
-        if (shared, role) not in self._arenas:
-            self._arenas[shared, role] = host.Arena(partial(self._map, shared=shared))
-        return self._arenas[shared, role].take(numel * dtype.itemsize).view(dtype)
-
-    def _map(self, nbytes: int, shared: bool) -> Tensor:
-        memory = self.team.map_shared(nbytes) if shared else host.map_memory(nbytes)
-        if self.device.type == "cuda" and not self.closed:
-            ranks = self.team.node if shared else [self.team.rank]
-            self._toucher.touch(memory.tensor_split(len(ranks))[ranks.index(self.team.rank)])
-            if shared:  # Each rank's part is to be near its own GPU, and locking would fault in the others' too.
-                self.team.meet("the locking of shared memory")
-            host.lock(memory)
-        return memory
 
     def begin_change(self, what: str, value: object = None) -> list:
         """Meet once this rank's device has stopped reading. After that, planes may be overwritten."""
@@ -210,15 +136,15 @@ class Store:
         return ticket
 
     def write(
-        self, name: str, planes: list[Plane], span: Span, values: Tensor, assign: Callable[[slice, Tensor], object]
+        self, name: str, planes: list[Plane], span: Span, values: Tensor, assign: Callable[..., object] | None = None
     ) -> None:
-        """Make `values` the contents of `span`, through `assign(part of the shard, values)`. Collective."""
+        """Make `values` the contents of `span`: by a copy, or by `assign(values, *tiles of the planes)`. Collective."""
         values = self._agree_on(values, name)
         in_shard, in_span = planes[0].piece(span)
 
         def job() -> None:
-            for tile in in_shard.tiles(TILE_NUMEL):
-                assign(tile.slice, values[in_span.slice][tile.relative_to(in_shard).slice])
+            shards = [plane.shard[in_shard.slice] for plane in planes]
+            write_shards(shards, values[in_span.slice], assign)
 
         self.pipeline.wait(self.submit(job, planes, span), name)  # So that `values` is the caller's again.
 
@@ -243,6 +169,8 @@ class Store:
         self.closed = True
         self.pipeline.close(wait=together)
         self._toucher.close()
+        if self.disk is not None:
+            self.disk.close(wait=together)
         self.drop_spares()
         self.on_change = lambda plane: None
         if together:
@@ -250,7 +178,8 @@ class Store:
             numbers = sorted(set.intersection(*self.begin_change("teardown", set(planes))))
             weights_first = sorted((planes[n] for n in numbers), key=lambda plane: plane.role is not Role.WEIGHTS)
             self._arenas.clear()  # Those are for the running store's memory, which is locked.
-            self.ledger.limits[Tier.HOST] = sys.maxsize
+            if self.disk is None:
+                self.ledger.limits[Tier.HOST] = sys.maxsize
             retired = [self._retire(plane) for plane in weights_first]
             if all(retired) and self._can_share(Role.STATE):
                 self.team.dismiss_deputy()  # Every plane is in shared memory now.
@@ -264,7 +193,9 @@ class Store:
         sharable, what = self._can_share(plane.role), f"moving the {plane.role.value} of {plane.name} to the host"
         if plane.tier is Tier.HOST and plane.whole is not None:
             return True
-        if not all(self.team.meet(what, plane.nbytes + _HOST_MARGIN_BYTES < machine.free_host_bytes())):
+        room = min(machine.free_host_bytes() - _HOST_MARGIN_BYTES, self.ledger.free(Tier.HOST))
+        stays_on_disk = plane.tier is Tier.DISK and plane.role is not Role.WEIGHTS
+        if not all(self.team.meet(what, plane.nbytes <= room and not stays_on_disk)):
             return False
         if sharable or plane.tier is Tier.DEVICE:
             plane.wait()

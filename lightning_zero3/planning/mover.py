@@ -1,4 +1,4 @@
-"""Moves bundles between the device and the host. Each rank does so alone: only planes that no other maps can move."""
+"""Moves bundles to and from the device. Each rank does so alone: only planes that no other maps can move."""
 
 from collections.abc import Mapping
 
@@ -51,7 +51,8 @@ class Mover:
         claims = [self._claim(bundles[b], movable[b], promised.get(b, 0), accumulating) for b in bundles]
         held = {tier: sum(p.shard.nbytes for ps in movable.values() for p in ps if p.tier is tier) for tier in Tier}
         room_bytes -= self.device_bytes - held[Tier.DEVICE]
-        kept = set(list(bundles)[: count_kept(claims, room_bytes, self._all_host_room_bytes + held[Tier.HOST])])
+        below_bytes = self._lower_room_bytes(self._all_host_room_bytes) + held[Tier.HOST] + held[Tier.DISK]
+        kept = set(list(bundles)[: count_kept(claims, room_bytes, below_bytes)])
         for bundle in kept & promised.keys():
             bundle.tier = Tier.DEVICE
 
@@ -63,7 +64,9 @@ class Mover:
             self._partitioner.cache.shrink(0)
             self._gauge.release_unused()
         while coming or leaving:  # Both tiers may be nearly full, and then each move makes room for the next.
-            if leaving and (not coming or leaving[-1].shard.nbytes <= self._all_host_room_bytes):
+            if leaving and (
+                not coming or leaving[-1].shard.nbytes <= self._lower_room_bytes(self._all_host_room_bytes)
+            ):
                 self._offload(leaving.pop())
                 continue
             try:
@@ -74,7 +77,11 @@ class Mover:
 
     def give_back(self, nbytes: int) -> bool:
         """Free that much of the device, as far as the host has room. Say whether anything moved."""
-        accumulators, freed_bytes, host_room = self._partitioner.accumulators, 0, self.host_room_bytes
+        accumulators, freed_bytes, host_room = (
+            self._partitioner.accumulators,
+            0,
+            self._lower_room_bytes(self.host_room_bytes),
+        )
         if self._store.team.size == 1:
             accumulators.drain()  # With several ranks that could wait for a peer, so busy gradients stay.
         for planes in reversed(self._by_merit().values()):
@@ -91,7 +98,12 @@ class Mover:
     def _offload(self, plane: Plane) -> None:
         if self.spare_bytes and plane.shard.nbytes > self.host_room_bytes - self.spare_bytes:
             self._store.drop_spares()
-        self._store.move(plane, Tier.HOST)
+        spills = plane.role in self._store.spilling and plane.shard.nbytes > self.host_room_bytes
+        self._store.move(plane, Tier.DISK if spills else Tier.HOST)
+
+    def _lower_room_bytes(self, host_bytes: int) -> int:
+        on_disk = self._store.ledger.free(Tier.DISK) // len(self._store.team.node) if self._store.spilling else 0
+        return max(host_bytes, 0) + on_disk
 
     def _by_merit(self) -> dict[Bundle, list[Plane]]:
         """Frozen chunks, which are cheapest; then in the order in which the next forward pass needs them."""
@@ -107,7 +119,7 @@ class Mover:
 
     def _movable(self, planes: list[Plane]) -> list[Plane]:
         tiers = self._store.tiers
-        if tiers[Role.STATE] is Tier.HOST and _is_trained(planes):
+        if tiers[Role.STATE] in (Tier.HOST, Tier.DISK) and _is_trained(planes):
             return []  # The CPU would have to fetch the weights that it updates. They are cached instead.
         return [plane for plane in planes if tiers[plane.role] is None]
 

@@ -69,6 +69,14 @@ def test_reused_and_unused_layers_in_fp16_drop_no_gradient(ranks, size):
         assert dict(seen)["steps"] == (batches, batches - 1, False)
 
 
+def test_the_last_two_hold_with_state_on_disk(ranks, tmp_path):
+    from reports.state_off_the_gpu import OPTIONS
+
+    on_disk = {"offload_optimizer": "nvme", "nvme_path": tmp_path}
+    assert_matches_ddp(ranks(2), state_off_the_gpu, OPTIONS | on_disk, tolerance=1e-2)  # The tolerances are as above.
+    assert_matches_ddp(ranks(2), reuse, reused_and_unused.OPTIONS | on_disk, tolerance=1e-3, delays=True)
+
+
 def tiny(trainer):
     trainer(**tiny_parameters.TRAINER).fit(tiny_parameters.Tiny())
 
