@@ -15,7 +15,7 @@ from functools import partial
 from torch import Tensor
 
 from lightning_zero3 import torch_private
-from lightning_zero3.optim.update import CPU_TURN_NUMEL, Update
+from lightning_zero3.optim.update import CPU_TURN_NUMEL, Rate, Update
 from lightning_zero3.partition.chunk import Chunk
 from lightning_zero3.partition.partitioner import Partitioner
 from lightning_zero3.partition.plane import HOST, Plane
@@ -25,6 +25,8 @@ from lightning_zero3.storage.worker import Worker
 Factors = tuple[float, float]  # A gradient's pending scale and bound.
 
 _STEPS_REMEMBERED, _STEPS_TO_KEEP_SPARES = 4, 20
+_FIRST_RATE_SHARE = 0.6  # Of an update in place: memory that is only written is read all the same.
+_POLL_S = 1e-3
 
 
 @dataclass(eq=False)
@@ -45,10 +47,13 @@ class _Attempt:
 
 
 class EarlyUpdates:
-    def __init__(self, partitioner: Partitioner, foresee: Callable[[Chunk, Factors], Update | None]) -> None:
+    def __init__(
+        self, partitioner: Partitioner, foresee: Callable[[Chunk, Factors], Update | None], in_place: Rate
+    ) -> None:
         """`foresee` gives the update that a step would now make, if that covers the whole chunk."""
         self._partitioner, self._store, self._foresee = partitioner, partitioner.store, foresee
         self._worker = Worker("early", HOST, partitioner.placement.cpus)
+        self._rate, self._in_place = Rate(), in_place
         self._last_job: Future[None] | None = None
         self._attempts: dict[Chunk, _Attempt] = {}
         self._arrivals: Counter[Chunk] = Counter()  # Of gradients, since the last step.
@@ -59,9 +64,9 @@ class EarlyUpdates:
         self._stopped_at, self._steps_without_guess = 0.0, 0
         partitioner.accumulators.listeners.append(self._on_gradient)
 
-    def __contains__(self, chunk: object) -> bool:
-        """Whether the chunk is expected to be updated early."""
-        return self._guess is not None and isinstance(chunk, Chunk) and chunk.weight.spare is not None
+    def expected_seconds(self, chunk: Chunk) -> float:
+        """Zero unless the chunk is expected to be updated early."""
+        return self._seconds_for(chunk) if self._guess is not None and chunk.weight.spare is not None else 0.0
 
     def stop(self) -> None:
         """Give up what has not been finished. It blocks for at most one turn of the kernel."""
@@ -79,7 +84,7 @@ class EarlyUpdates:
         self._store.adopt_spares(update.written)
         return True
 
-    def end_step(self, chunks: Sequence[Chunk], factors: Factors, numel_per_s: float, spare_bytes: int) -> None:
+    def end_step(self, chunks: Sequence[Chunk], factors: Factors, spare_bytes: int) -> None:
         """Expect the next step to be as this one, if its `factors` have recurred. Clipping by norm never recurs."""
         self._guess = factors if factors in self._history else None
         self._history.append(factors)
@@ -87,7 +92,7 @@ class EarlyUpdates:
         if self._steps_without_guess == _STEPS_TO_KEEP_SPARES:
             self._store.drop_spares()
         if self._guess is not None and self._arrived_at:
-            self._provide_spares(chunks, numel_per_s, spare_bytes)
+            self._provide_spares(chunks, spare_bytes)
         self._expected, self._arrivals, self._arrived_at, self._attempts = self._arrivals, Counter(), {}, {}
 
     def close(self) -> None:
@@ -98,14 +103,14 @@ class EarlyUpdates:
         self._store.drop_spares()
         self._worker.close(wait=self._last_job is None or self._last_job.done())
 
-    def _provide_spares(self, chunks: Sequence[Chunk], numel_per_s: float, spare_bytes: int) -> None:
+    def _provide_spares(self, chunks: Sequence[Chunk], spare_bytes: int) -> None:
         """For as many chunks as there was time for, between their gradients and this step."""
         assert self._guess is not None
         busy_until = 0.0
         for chunk in sorted(self._arrived_at.keys() & chunks, key=self._arrived_at.__getitem__):
-            if chunk.weight.tier is not Tier.HOST or not numel_per_s:
+            if chunk.weight.tier is not Tier.HOST or spare_bytes <= 0:
                 continue
-            busy_until = max(busy_until, self._arrived_at[chunk]) + chunk.layout.shard_numel / numel_per_s
+            busy_until = max(busy_until, self._arrived_at[chunk]) + self._seconds_for(chunk)
             if busy_until > self._stopped_at:
                 return
             if chunk.weight.spare is None and (update := self._possible_update(chunk, self._guess)):
@@ -113,6 +118,9 @@ class EarlyUpdates:
                     return
                 for plane in update.written:
                     self._store.give_spare(plane, self)
+
+    def _seconds_for(self, chunk: Chunk) -> float:
+        return chunk.layout.shard_numel / (self._rate.per_second or _FIRST_RATE_SHARE * self._in_place.per_second)
 
     def _possible_update(self, chunk: Chunk, factors: Factors) -> Update | None:
         update = self._foresee(chunk, factors)
@@ -141,10 +149,13 @@ class EarlyUpdates:
             for piece in update.pieces:
                 planes = update.planes_of(piece)
                 for turn in piece.span.tiles(CPU_TURN_NUMEL):
+                    while attempt.is_wanted and not self._store.pipeline.is_idle:  # Backward waits for those jobs.
+                        time.sleep(_POLL_S)
                     if not attempt.is_wanted or kernels is None:
                         return
                     gradient, *old = (attempt.basis[plane][0][turn.slice] for plane in planes)
                     master, state = update.arrange(piece, old)
                     into = update.arrange(piece, [attempt.results[plane][turn.slice] for plane in planes[1:]])
-                    kernels.update(master, gradient, state, piece.step, into)
+                    with self._rate.timing(turn.numel):
+                        kernels.update(master, gradient, state, piece.step, into)
         attempt.is_done = True

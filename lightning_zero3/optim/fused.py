@@ -53,7 +53,8 @@ class FusedStep:
         self._optimizer, self._recipe = optimizer, recipe
         self._planner, self._partitioner = planner, planner.partitioner
         self._state = FusedState(optimizer, recipe.counts_steps)
-        self._routes, self._early = Routes(planner.partitioner), EarlyUpdates(planner.partitioner, self._foresee)
+        self._routes = Routes(planner.partitioner)
+        self._early = EarlyUpdates(planner.partitioner, self._foresee, self._routes.cpu)
         self._late = LateState(planner.partitioner)
         self._by_chunk: dict[Chunk, list[Member]] = {}  # Of the latest step, in the order of their spans.
         self._steps = 0
@@ -147,8 +148,9 @@ class FusedStep:
         partitioner = self._partitioner
         chunks = {slot.chunk.weight: slot.chunk.index for slot in slots}
         order = [chunks[plane] for plane in partitioner.cache.order(Pass.FORWARD) if plane in chunks]
-        is_idle_in_backward = self._planner.has_device and partitioner.options.route is Route.AUTO
-        late = self._late.choose(self._routes.finished_at, self._routes.cpu, self._early) if is_idle_in_backward else []
+        late = []
+        if self._planner.has_device and partitioner.options.route is Route.AUTO:
+            late = self._late.choose(self._routes.finished_at, self._routes.cpu, self._early.expected_seconds)
         own = (hashlib.sha256(repr([slot.number for slot in slots]).encode()).digest(), groups, order, late)
         digests, everyones, orders, lates = zip(*partitioner.store.begin_change("the optimizer step", own), strict=True)
         if len(set(digests)) > 1:
@@ -216,7 +218,7 @@ class FusedStep:
     def _end_step(self, total: Sum) -> None:
         cpu, streamed = self._routes.cpu, self._routes.streamed
         spare_bytes = self._planner.spare_host_bytes() if cpu.numel else 0
-        self._early.end_step(list(self._by_chunk), (total.scale, total.bound), cpu.per_second, spare_bytes)
+        self._early.end_step(list(self._by_chunk), (total.scale, total.bound), spare_bytes)
         self._steps += 1
         if self._steps == _TELL_RATES_AT_STEP and cpu.numel and streamed.numel:
             self._planner.tell(

@@ -7,7 +7,7 @@ Unlike an early update this is no guess, and works when clipping fires.
 """
 
 import time
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from lightning_zero3 import torch_private
@@ -28,7 +28,7 @@ class LateState:
         self.rate = Rate()
         partitioner.accumulators.listeners.append(self._on_gradient)
 
-    def choose(self, idle_from: float, cpu: Rate, early: Container[Chunk]) -> list[int]:
+    def choose(self, idle_from: float, cpu: Rate, early_seconds: Callable[[Chunk], float]) -> list[int]:
         """The chunks for which the last step had time, between its first passes and their next gradients."""
         needed_at, self._needed_at = self._needed_at, {}
         # Other jobs, such as a second optimizer's, would have to queue behind ours.
@@ -36,8 +36,8 @@ class LateState:
             return []
         chosen, busy_until, rate = [], idle_from, self.rate if self.rate.numel else cpu
         for chunk, deadline in needed_at.items():
-            if chunk in early:
-                busy_until += _CAUTION * chunk.layout.shard_numel / cpu.per_second
+            if seconds := early_seconds(chunk):  # That saves more, so it keeps its time.
+                busy_until += seconds
             elif chunk.weight.tier is Tier.HOST:
                 done_at = busy_until + _CAUTION * chunk.layout.shard_numel / rate.per_second
                 if done_at <= deadline:

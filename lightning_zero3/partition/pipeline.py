@@ -33,6 +33,11 @@ class Pipeline:
         self._running.append((self.last_ticket, self._worker.submit(job, then=self._publish)))
         return self.last_ticket
 
+    @property
+    def is_idle(self) -> bool:
+        """On this rank."""
+        return self._done_here == self.last_ticket
+
     def reached(self, ticket: int) -> bool:
         if ticket > self._done_by_all:
             self._done_by_all = self._board.jobs_done_by_all() if self._board else self._done_here

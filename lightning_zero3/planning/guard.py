@@ -77,7 +77,7 @@ class Guard(torch_private.DispatchMode):
 
 
 def _default_generator(device: torch.device) -> torch.Generator | None:
-    if device.type != "cuda":
+    if device.type != "cuda" or not torch.cuda.is_initialized():
         return torch.default_generator
     return None if torch.cuda.is_current_stream_capturing() else torch.cuda.default_generators[device.index]
 

@@ -67,7 +67,6 @@ OPTIMIZERS = {
     "sgd, dampened": partial(optim.SGD, lr=0.1, momentum=0.9, dampening=0.5),
     "rmsprop": partial(optim.RMSprop, lr=0.01, eps=1e-2, momentum=0.5, centered=True),
     "groups with different state": groups_with_different_state,
-    "a parameter listed twice": listed_twice,
     "lion": partial(lion_pytorch.Lion, lr=0.01, weight_decay=0.1),
     "nadam, foreach": partial(optim.NAdam, lr=0.02, eps=1e-2, foreach=True),
     "adafactor": partial(optim.Adafactor, lr=0.05),
@@ -97,6 +96,11 @@ def fit(make_optimizer, trainer):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_optimizer_matches_ddp(ranks, name):
     assert_matches_ddp(ranks(2), partial(fit, OPTIMIZERS[name]), CROWDED, gradient_clip_val=0.4, max_epochs=1)
+
+
+def test_a_parameter_that_is_listed_twice_is_stepped_twice(ranks):
+    """Without clipping: on a GPU, torch scales both entries of such a gradient in one kernel, at the same time."""
+    assert_matches_ddp(ranks(2), partial(fit, listed_twice), CROWDED, max_epochs=1)
 
 
 def test_lbfgs_matches_ddp(ranks):
