@@ -61,7 +61,7 @@ def plot(records: list[Record], path: Path) -> None:
             range(len(group)),
             [_seconds(record) if _ran(record) else 0 for record in group],
             color=[colours.get(ROWS[record["row"]][0], "tab:orange") for record in group],
-            tick_label=[_label(record) for record in group],
+            tick_label=_short_labels(group),
         )
         panel.bar_label(bars, [f"{_seconds(r):.3f}" if _ran(r) else r["status"] for r in group], padding=3)
         panel.set_title(work, loc="left", fontsize=10)
@@ -69,7 +69,7 @@ def plot(records: list[Record], path: Path) -> None:
         panel.invert_yaxis()
         panel.spines[["top", "right"]].set_visible(False)
     panels[-1].set_xlabel("Seconds a step, median")
-    figure.savefig(path, dpi=150)
+    figure.savefig(path, dpi=100)
 
 
 def _by_work(records: list[Record]) -> dict[str, list[Record]]:
@@ -92,6 +92,12 @@ def _label(record: Record) -> str:
     if record.get("held_bytes"):
         notes.append(f"{_gb(record['held_bytes'])} GB held")
     return record["row"] + (f" ({', '.join(notes)})" if notes else "")
+
+
+def _short_labels(group: list[Record]) -> list[str]:
+    """With notes only where they tell two bars apart."""
+    rows = [record["row"] for record in group]
+    return [record["row"] if rows.count(record["row"]) == 1 else _label(record) for record in group]
 
 
 def _timing_cells(record: Record, records: list[Record], against: Sequence[str]) -> list[str]:
