@@ -169,6 +169,7 @@ class _Drafter:
         for name, parameter in agreed:
             if not isinstance(parameter, ShardedTensor):  # A tied one is registered twice.
                 self.shard(parameter, name, parameter)
+        host.return_freed_memory()
 
 
 @contextmanager
