@@ -71,6 +71,8 @@ class OffloadOptimizer:
 
         def keep_on_host(value: Any, parameter: Tensor | None) -> Any:
             if isinstance(parameter, ShardedTensor) and unfused.is_per_element(value, parameter):
+                if isinstance(value, ShardedTensor):  # Its values stay in their file until their turn comes.
+                    return wrap(value.zero3_source, value, parameter.device)
                 return on_host(value.to(HOST), parameter.device, "loaded optimizer state")
             return value.clone() if isinstance(value, Tensor) else value  # Not a view of the mapped file.
 
