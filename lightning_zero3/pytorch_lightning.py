@@ -37,6 +37,7 @@ def _mirror(adapter: str) -> ModuleType:
 
 
 precision = _mirror("precision")
+checkpoints = _mirror("checkpoints")
 strategy = _mirror("strategy")
 Zero3Precision = precision.Zero3Precision
 Zero3Strategy = strategy.Zero3Strategy

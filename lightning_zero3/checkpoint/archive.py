@@ -9,7 +9,6 @@ import pickle
 import struct
 import sys
 import zipfile
-from copy import copy
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -17,10 +16,11 @@ import torch
 from torch import Tensor, nn
 
 from lightning_zero3 import torch_private
+from lightning_zero3.checkpoint.nesting import map_tensors
 from lightning_zero3.partition.plane import HOST
 from lightning_zero3.partition.source import Source
 from lightning_zero3.partition.tensor import ShardedTensor
-from lightning_zero3.partition.view import blank_like, is_whole, values_of
+from lightning_zero3.partition.view import blank_like, is_whole, shown_in, values_of
 
 _ALIGNMENT_BYTES = 64  # As `torch.save`: mapped tensors then start on a cache line.
 _WRITE_BYTES = 1 << 24
@@ -74,15 +74,20 @@ def save(checkpoint: object, file: IO[bytes]) -> None:
             _add(archive, file, f"data/{key}", _bytes_of(storage).numpy().data)
 
 
-def with_plain_tensors(value: Any) -> Any:
-    """A checkpoint with whole copies on the host, for a writer that is not ours."""
-    if isinstance(value, ShardedTensor):
-        return values_of(value, HOST).clone()
-    if isinstance(value, dict):
-        copied = copy(value)  # Keeps a state dict's `_metadata`.
-        copied.update((key, with_plain_tensors(item)) for key, item in value.items())
-        return copied
-    return type(value)(map(with_plain_tensors, value)) if type(value) in (list, tuple) else value
+def with_plain_tensors(checkpoint: Any) -> Any:
+    """A checkpoint with whole copies on the host, for a writer that is not ours. Tied weights stay tied."""
+    copies: dict[_ShardedStorage, Tensor] = {}
+
+    def plain(tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, ShardedTensor):
+            return tensor
+        if not is_whole(tensor):
+            return values_of(tensor, HOST).clone()
+        if (storage := _ShardedStorage(tensor.zero3_source, tensor.dtype)) not in copies:
+            copies[storage] = storage.source.home.read(storage.dtype, HOST).clone()
+        return shown_in(copies[storage], tensor)
+
+    return map_tensors(plain, checkpoint)
 
 
 def _bytes_of(storage: _Storage) -> Tensor:

@@ -1,54 +1,108 @@
-"""Opens checkpoint files so that a failed save loses nothing, and a load needs no second copy of the model."""
+"""Replaces files so that a failure or a kill at any moment leaves the old one whole.
 
+Note [Drafts]
+What is new is written in a hidden folder beside its destination, synced, and renamed into place. The writer holds a
+lock in that folder, which the kernel drops however the process ends. So the next writer can tell the drafts of killed
+runs from those of running ones, and deletes the former before it needs their room.
+"""
+
+import fcntl
 import os
+import shutil
+import socket
+import time
 import uuid
-import zipfile
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
-from copy import deepcopy
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import fsspec
-import torch
 
-from lightning_zero3.checkpoint import masters
-
-
-def is_local(path: str | Path) -> bool:
-    return fsspec.utils.get_protocol(str(path)) in ("file", "local")
+_DRAFT = ".zero3-draft-"  # Without the destination's name: Lightning finds "hpc_ckpt_" anywhere in a name.
+_ABANDONED_AFTER_S = 600  # For where a lock proves nothing: some cluster file systems keep theirs per machine.
 
 
-def can_map(path: str | Path) -> bool:
-    return is_local(path) and zipfile.is_zipfile(fsspec.core.url_to_fs(str(path))[1])
+def local_path(path: str | Path) -> Path | None:
+    """None for a URL of another file system."""
+    is_local = fsspec.utils.get_protocol(str(path)) in ("file", "local")
+    return Path(fsspec.core.url_to_fs(str(path))[1]) if is_local else None
 
 
 @contextmanager
 def replacing(path: str | Path) -> Iterator[IO[bytes]]:
     """A new file that takes the place of `path` only once it is whole."""
-    filesystem, location = fsspec.core.url_to_fs(str(path))
-    filesystem.makedirs(os.path.dirname(location), exist_ok=True)
-    if not is_local(path):
-        with filesystem.transaction, filesystem.open(location, "wb") as file:
-            yield file
-        return
-    draft = Path(os.path.dirname(location), f".{uuid.uuid4().hex}.part")
+    with explaining_failure(path):
+        if (target := local_path(path)) is None:
+            filesystem, location = fsspec.core.url_to_fs(str(path))
+            filesystem.makedirs(os.path.dirname(location), exist_ok=True)
+            with filesystem.transaction, filesystem.open(location, "wb") as file:
+                yield file
+            return
+        with drafting(target.parent) as draft:
+            with creating(draft) as file:
+                yield file
+            draft.replace(target)
+            sync_folder(target.parent)
+
+
+@contextmanager
+def creating(path: Path) -> Iterator[IO[bytes]]:
+    """A new local file that is on the disk when the block ends."""
+    with path.open("xb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def explaining_failure(path: str | Path) -> Iterator[None]:
     try:
-        with draft.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(location)
+        yield
+    except OSError as error:
+        message = f"Could not write {path}: {error.strerror or error}. What was saved earlier is unchanged."
+        raise (OSError(error.errno, message) if error.errno else OSError(message)) from error
+
+
+@contextmanager
+def drafting(folder: Path) -> Iterator[Path]:
+    """An unused name on the file system of `folder`. What has it when the block ends is deleted. See Note [Drafts]."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for other in folder.glob(f"{_DRAFT}*"):
+        with suppress(OSError):  # Another user's, or just finished.
+            if _is_abandoned(other):
+                shutil.rmtree(other)
+    own = folder / f"{_own_prefix()}{uuid.uuid4().hex}"
+    own.mkdir()
+    try:
+        with (own / "unlocked").open("wb") as lock:
+            with suppress(OSError):  # Without locks, age alone decides.
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                (own / "unlocked").rename(own / "lock")  # So that it is never seen free while we live.
+            yield own / "new"
     finally:
-        draft.unlink(missing_ok=True)
+        shutil.rmtree(own, ignore_errors=True)
 
 
-def load_mapped(path: str | Path, weights_only: bool | None) -> dict[str, Any]:
-    """Load a local file, leaving its large parts on disk until they are read."""
-    checkpoint = torch.load(fsspec.core.url_to_fs(str(path))[1], "cpu", weights_only=weights_only, mmap=True)
-    copied_on_restore = (
-        "state_dict",
-        "optimizer_states",
-        masters.KEY,
-    )  # The rest may be kept, so it must not be mapped.
-    return {key: value if key in copied_on_restore else deepcopy(value) for key, value in checkpoint.items()}
+def sync_folder(folder: Path) -> None:
+    """Make a rename outlast a power cut, before an older checkpoint is deleted on the strength of it."""
+    with suppress(OSError):  # Some file systems cannot.
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _own_prefix() -> str:
+    return f"{_DRAFT}{zlib.crc32(socket.gethostname().encode()):08x}-"
+
+
+def _is_abandoned(draft: Path) -> bool:
+    if (draft / "lock").exists():
+        with (draft / "lock").open("r+b") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Raises while its writer lives.
+        if draft.name.startswith(_own_prefix()):
+            return True
+    return time.time() - max(path.lstat().st_mtime for path in (draft, *draft.rglob("*"))) > _ABANDONED_AFTER_S

@@ -1,34 +1,17 @@
-"""Our one addition to Lightning's checkpoint: the fp32 masters of 16-bit parameters. See docs/checkpoints.md."""
+"""The fp32 masters of 16-bit parameters, from a checkpoint or an earlier run. See docs/checkpoints.md."""
 
 from collections.abc import Mapping
-from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from lightning_zero3.checkpoint.pages import MappedPages
 from lightning_zero3.ops.master import REST_DTYPE, reconcile
+from lightning_zero3.partition.layout import Span
 from lightning_zero3.partition.partitioner import binding_of
 from lightning_zero3.partition.plane import HOST
 from lightning_zero3.partition.view import flat_in_order_of
-
-KEY = "lightning_zero3"
-VERSION = 1
-
-
-def add_to(checkpoint: dict[str, Any], masters: Mapping[str, Tensor]) -> dict[str, Any]:
-    """Masters are training state, so a checkpoint of weights alone goes without."""
-    if not masters or "optimizer_states" not in checkpoint:
-        return checkpoint
-    return checkpoint | {KEY: {"version": VERSION, "masters": dict(masters)}}
-
-
-def found_in(checkpoint: Mapping[str, Any]) -> Mapping[str, Tensor]:
-    ours = checkpoint.get(KEY, {"version": VERSION, "masters": {}})
-    if ours["version"] > VERSION:
-        raise ValueError(
-            f"The checkpoint is in version {ours['version']} of lightning-zero3's format, and this release reads up "
-            f"to version {VERSION}. Upgrade lightning-zero3."
-        )
-    return ours["masters"]
+from lightning_zero3.storage.tiers import TILE_NUMEL
 
 
 def restore(module: nn.Module, masters: Mapping[str, Tensor]) -> None:
@@ -36,12 +19,21 @@ def restore(module: nn.Module, masters: Mapping[str, Tensor]) -> None:
 
     The weights decide: where one was edited after its master was taken, the master is dropped.
     """
+    pages = MappedPages()
     for name, parameter in module.named_parameters():
         bound, master = binding_of(parameter), masters.get(name)
         if bound is None or parameter.dtype not in REST_DTYPE:
             continue
         if master is not None and master.shape == parameter.shape:
             weight = bound.home.read(parameter.dtype, HOST)
-            bound.parameter.zero3_source.write(reconcile(flat_in_order_of(parameter, master).to(HOST), weight))
+            bound.parameter.zero3_source.write(_reconciled(flat_in_order_of(parameter, master, torch.float32), weight))
+            pages.release(master)
         elif not bound.slot.chunk.lacks_master:
             bound.parameter.zero3_source.write(bound.home.read(parameter.dtype, HOST).float())
+
+
+def _reconciled(master: Tensor, weight: Tensor) -> Tensor:
+    result = torch.empty_like(weight, dtype=torch.float32)
+    for tile in Span(0, len(weight)).tiles(TILE_NUMEL):  # The temporaries are several times their input.
+        result[tile.slice] = reconcile(master[tile.slice].to(HOST), weight[tile.slice])
+    return result

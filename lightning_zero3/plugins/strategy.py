@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.accelerators import Accelerator, CPUAccelerator, CUDAAccelerator
-from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, Precision, TorchCheckpointIO
+from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, Precision
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info
@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_zero3.checkpoint import archive, files, masters
+from lightning_zero3.checkpoint import masters
 from lightning_zero3.optim.offload import OffloadOptimizer
 from lightning_zero3.optim.unfused import sharding_new_state
 from lightning_zero3.partition.construction import sharding_as_built
@@ -27,6 +27,7 @@ from lightning_zero3.partition.partitioner import Partitioner
 from lightning_zero3.partition.team import Team
 from lightning_zero3.partition.tensor import ShardedTensor
 from lightning_zero3.planning.planner import FixedPlanner, planner_for
+from lightning_zero3.plugins.checkpoints import Checkpoints
 from lightning_zero3.plugins.options import read_options, read_timeout
 from lightning_zero3.plugins.precision import autocast_dtype, connect, converted
 from lightning_zero3.plugins.replica import Replica
@@ -99,6 +100,7 @@ class Zero3Strategy(DDPStrategy):
         self._masters: Mapping[str, Tensor] = {}  # Kept between runs, like the optimizers.
         self._team: Team | None = None  # Kept too: what is left sharded may still be asked for.
         self._failed = False
+        self._checkpoints = Checkpoints(self, self._join_team)
         super().__init__(
             accelerator,
             parallel_devices,
@@ -218,32 +220,19 @@ class Zero3Strategy(DDPStrategy):
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
-        if not self.is_global_zero:
-            return  # It serves rank 0's reads from the barrier that follows.
-        checkpoint = masters.add_to(checkpoint, self._all_masters())
-        if type(self.checkpoint_io) is TorchCheckpointIO and storage_options is None:
-            with files.replacing(filepath) as file:
-                archive.save(checkpoint, file)
-        else:
-            super().save_checkpoint(archive.with_plain_tensors(checkpoint), filepath, storage_options)
+        self._checkpoints.save(checkpoint, self._all_masters(), filepath, storage_options)
 
     @override
     def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
-        if type(self.checkpoint_io) is TorchCheckpointIO and files.can_map(checkpoint_path):
-            return files.load_mapped(checkpoint_path, weights_only)
-        return super().load_checkpoint(checkpoint_path, weights_only)
+        return self._checkpoints.load(checkpoint_path, weights_only)
 
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        masters.found_in(checkpoint)  # Refuses a newer format before anything is overwritten.
-        super().load_model_state_dict(checkpoint, strict)
+        self._checkpoints.restore_module(checkpoint, strict)
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        assert self.lightning_module is not None
-        masters.restore(self.lightning_module, masters.found_in(checkpoint))
-        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
-            self._offloaded.get(id(optimizer), optimizer).load_state_dict(state)
+        self._checkpoints.restore_optimizers(checkpoint, self._offloaded)
 
     @override
     def on_exception(self, exception: BaseException) -> None:

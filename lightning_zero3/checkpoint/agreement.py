@@ -1,0 +1,33 @@
+"""Makes a failure of one rank's file work the failure of every rank, so that they stay in step if it is caught."""
+
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+Meet = Callable[[str, Any], list[Any]]  # As `Team.meet`: takes what for and a value, and gives each rank's value.
+
+_KINDS = (FileNotFoundError, OSError, pickle.UnpicklingError, ValueError, TypeError, KeyError, MemoryError)
+
+
+def alone(what: str, value: Any) -> list[Any]:
+    """The `Meet` of a process that has no peers."""
+    return [value]
+
+
+@contextmanager
+def failing_together(meet: Meet, what: str) -> Iterator[None]:
+    """If the block raises on any rank, raise the same kind of error on all. Collective, at the end of the block."""
+    try:
+        yield
+    except Exception as error:
+        kind = next((kind for kind in _KINDS if isinstance(error, kind)), RuntimeError)
+        number = error.errno if isinstance(error, OSError) else None
+        with suppress(RuntimeError, TimeoutError):  # If the others are gone too, this error is still the one to show.
+            meet(what, (kind, number, str(error).removeprefix(f"[Errno {number}] ")))
+        raise
+    for rank, failure in enumerate(meet(what, None)):
+        if failure is not None:
+            kind, number, cause = failure
+            message = f"Rank {rank} failed in {what}: {cause}"
+            raise OSError(number, message) if number else kind(message)

@@ -1,0 +1,31 @@
+"""Our one key in Lightning's checkpoint, and its version. See "Format" in docs/checkpoints.md."""
+
+from collections.abc import Mapping
+from typing import Any
+
+KEY = "lightning_zero3"
+_FIRST_VERSION_WITH = {"masters": 1}
+VERSION = max(_FIRST_VERSION_WITH.values())
+
+
+def adding(checkpoint: dict[str, Any], name: str, content: Any) -> dict[str, Any]:
+    """A checkpoint with one more part of ours. It states the oldest version that has all its parts."""
+    if not content:
+        return checkpoint
+    ours = checkpoint.get(KEY, {"version": 1, "masters": {}})
+    return checkpoint | {KEY: ours | {"version": max(ours["version"], _FIRST_VERSION_WITH[name]), name: content}}
+
+
+def part(checkpoint: Mapping[str, Any], name: str) -> Any:
+    return checkpoint.get(KEY, {}).get(name, {})
+
+
+def check_version(checkpoint: Mapping[str, Any], path: object) -> None:
+    ours = checkpoint.get(KEY, {"version": VERSION})
+    if not isinstance(ours, Mapping) or not isinstance(ours.get("version"), int):
+        raise ValueError(f"The checkpoint {path} has a {KEY!r} entry without a version, which we did not write.")
+    if ours["version"] > VERSION:
+        raise ValueError(
+            f"The checkpoint {path} is in version {ours['version']} of lightning-zero3's format, and this release "
+            f"reads up to version {VERSION}. Upgrade lightning-zero3."
+        )

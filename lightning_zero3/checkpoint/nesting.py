@@ -1,0 +1,31 @@
+"""Finds and replaces the tensors in a checkpoint's dictionaries, lists and tuples."""
+
+from collections.abc import Callable, Iterator
+from copy import copy
+from typing import Any
+
+from torch import Tensor
+
+Place = tuple[Any, ...]  # The keys and indices that lead to a value.
+
+
+def tensors_in(value: Any, place: Place = ()) -> Iterator[tuple[Place, Tensor]]:
+    if isinstance(value, Tensor):
+        yield place, value
+    elif isinstance(value, dict) or type(value) in (list, tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from tensors_in(item, (*place, key))
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """Only the containers that lead to a tensor are copied."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if next(tensors_in(value), None) is None:
+        return value
+    if isinstance(value, dict):
+        copied = copy(value)  # Keeps a state dict's `_metadata`.
+        for key, item in value.items():
+            copied[key] = map_tensors(function, item)
+        return copied
+    return type(value)(map_tensors(function, item) for item in value)

@@ -1,0 +1,84 @@
+"""Gives back the pages of a mapped checkpoint once they are read. Until then they count as this process's memory.
+
+The mapping is private, and a hook may have edited a tensor in it. Dropping such a page would undo the edit, so only
+those that the kernel still reports as the file's are dropped.
+"""
+
+import ctypes
+import mmap
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from lightning_zero3.partition.layout import Span, is_dense
+from lightning_zero3.partition.plane import HOST
+from lightning_zero3.partition.source import Home, Source
+from lightning_zero3.partition.tensor import wrap
+from lightning_zero3.partition.view import blank_like, flat_in_order_of
+
+_READ_AROUND_BYTES = 2 << 20  # A fault maps the neighbours too, up to a huge page.
+_IS_FILE_PAGE = np.uint64(1 << 61)  # In an entry of /proc/self/pagemap.
+
+_libc = ctypes.CDLL(None)
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+class MappedPages(TorchFunctionMode):
+    """The files that are mapped now. As a context, it releases the source of each `copy_`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        lines = (line.split() for line in Path("/proc/self/maps").read_bytes().splitlines())
+        self._mappings = [
+            Span(*(int(address, 16) for address in addresses.split(b"-")))
+            for addresses, rights, _, _, inode, *_ in lines
+            if rights == b"rw-p" and inode != b"0"
+        ]
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if function is Tensor.copy_ and len(args) > 1:
+            self.release(args[1])
+        return result
+
+    def lazily(self, value: Any) -> Any:
+        """For a mapped tensor, one that copies its values out at each read and releases them. Else `value`."""
+        if self._around(value) is None or value.ndim == 0 or not is_dense(value.shape, value.stride()):
+            return value
+        home = _InMapping(flat_in_order_of(value, value), self)
+        return wrap(Source("a tensor of the checkpoint", value.numel(), home), blank_like(value), HOST)
+
+    def release(self, value: Any) -> None:
+        if (span := self._around(value)) is None:
+            return
+        with suppress(OSError), open("/proc/self/pagemap", "rb", buffering=0) as table:  # Some sandboxes have none.
+            table.seek(span.start // mmap.PAGESIZE * 8)
+            entries = np.frombuffer(table.read(span.numel // mmap.PAGESIZE * 8), np.uint64)
+            edges = np.flatnonzero(np.diff(entries & _IS_FILE_PAGE != 0, prepend=False, append=False))
+            for start, stop in (edges.reshape(-1, 2) * mmap.PAGESIZE).tolist():
+                _libc.madvise(span.start + start, stop - start, mmap.MADV_DONTNEED)
+
+    def _around(self, value: Any) -> Span | None:
+        """The addresses that reading `value` may have mapped."""
+        if type(value) is not Tensor or not value.is_cpu or value.layout != torch.strided or value.is_quantized:
+            return None
+        start, stop = value.data_ptr(), value.data_ptr() + value.nbytes
+        around = Span(start - start % _READ_AROUND_BYTES, stop + -stop % _READ_AROUND_BYTES)
+        return next((around.overlap(span) for span in self._mappings if span.start <= start < span.stop), None)
+
+
+class _InMapping(Home):
+    copies_lazily = True
+
+    def __init__(self, values: Tensor, pages: MappedPages) -> None:
+        self._values, self._pages, self.dtype = values, pages, values.dtype
+
+    def read(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        values = self._values.to(device, dtype, copy=True)
+        self._pages.release(self._values)
+        return values

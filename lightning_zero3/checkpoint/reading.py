@@ -1,0 +1,102 @@
+"""Opens a checkpoint once its checksums are right. `torch.load` looks at none, and would train on flipped bits."""
+
+import errno
+import pickle
+import socket
+import struct
+import uuid
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import fsspec
+import torch
+
+from lightning_zero3.checkpoint import extension, files
+from lightning_zero3.checkpoint.agreement import Meet, alone, failing_together
+
+_READ_BYTES = 1 << 22
+_COPIED_ON_RESTORE = ("state_dict", "optimizer_states", extension.KEY)  # The rest may be kept, so must not be mapped.
+_PICKLE_START = b"\x80"  # Of what `torch.save` wrote before it wrote zips.
+
+
+def load(path: str | Path, weights_only: bool | None, meet: Meet = alone) -> dict[str, Any]:
+    """The large parts of a local checkpoint stay on disk until they are read. Collective."""
+    what = "the loading of a checkpoint"
+    share = _share_of_checks(path, meet, what)
+    with failing_together(meet, what):
+        is_zip = _verify(path, share)
+    with failing_together(meet, what):
+        checkpoint = _unpickle(path, weights_only, is_zip)
+        extension.check_version(checkpoint, path)
+    return checkpoint
+
+
+def _damaged(path: object, cause: object) -> RuntimeError:
+    return RuntimeError(
+        f"The checkpoint {path} is truncated or corrupt: {cause}. Nothing was loaded. Use an earlier checkpoint, or "
+        "copy this one again."
+    )
+
+
+def _share_of_checks(path: str | Path, meet: Meet, what: str) -> slice:
+    """Ranks that surely read the same bytes divide the work. On another machine, a path may be another copy."""
+    own = (socket.gethostname(), str(files.local_path(path) or path)), uuid.uuid4().hex
+    everyones = meet(what, own)
+    alike = [theirs for theirs in everyones if theirs[0] == own[0]]
+    return slice(alike.index(own), None, len(alike))
+
+
+def _verify(path: str | Path, share: slice) -> bool:
+    """Check a share of the file's records, and say whether it is a zip at all."""
+    filesystem, location = fsspec.core.url_to_fs(str(path))
+    if not filesystem.exists(location):
+        raise FileNotFoundError(errno.ENOENT, f"Checkpoint file not found: {path}")
+    with filesystem.open(location, "rb") as file:
+        if file.read(1) == _PICKLE_START:
+            return False
+        with _as_damage(path), zipfile.ZipFile(file) as archive:
+            for record in archive.infolist()[share]:
+                with archive.open(record) as content:
+                    while record.CRC and content.read(_READ_BYTES):  # torch can be told to write none.
+                        pass
+    return True
+
+
+def _unpickle(path: str | Path, weights_only: bool | None, is_zip: bool) -> dict[str, Any]:
+    local = files.local_path(path) if is_zip else None
+    try:
+        with _as_damage(path):
+            if local is not None:
+                checkpoint = torch.load(local, "cpu", weights_only=weights_only, mmap=True)
+            else:
+                filesystem, location = fsspec.core.url_to_fs(str(path))
+                with filesystem.open(location, "rb") as file:
+                    checkpoint = torch.load(file, "cpu", weights_only=weights_only)
+    except (RuntimeError, pickle.UnpicklingError) as error:
+        if str(path) in str(error):
+            raise
+        kind = RuntimeError if isinstance(error, RuntimeError) else pickle.UnpicklingError
+        raise kind(f"Could not load the checkpoint {path}: {error}") from error
+    if not isinstance(checkpoint, dict):
+        raise ValueError(f"{path} is not a checkpoint: it holds a {type(checkpoint).__name__}, not a dictionary.")
+    if local is not None:
+        checkpoint.update(deepcopy({key: value for key, value in checkpoint.items() if key not in _COPIED_ON_RESTORE}))
+    return checkpoint
+
+
+@contextmanager
+def _as_damage(path: object) -> Iterator[None]:
+    """What `zipfile` and `pickle` raise on bytes that make no sense."""
+    try:
+        yield
+    except (zipfile.BadZipFile, EOFError, zlib.error, struct.error, UnicodeError, NotImplementedError) as error:
+        raise _damaged(path, str(error) or "it ends too soon") from error
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # A seek to where no file has bytes.
+            raise
+        raise _damaged(path, "its directory points outside it") from error

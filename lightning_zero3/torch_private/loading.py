@@ -1,0 +1,36 @@
+"""What torch's `load_state_dict` methods will do, and the private part of its distributed checkpoints."""
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+
+def own_state(module: nn.Module) -> dict[str, Tensor | None]:
+    """What `load_state_dict` wants for the module itself, children aside. Extra state can be anything, so is None."""
+    buffers = {name: value for name, value in module._buffers.items() if name not in module._non_persistent_buffers_set}
+    state: dict[str, Tensor | None] = {
+        name: value for name, value in (module._parameters | buffers).items() if value is not None
+    }
+    if type(module).set_extra_state is not nn.Module.set_extra_state:
+        state["_extra_state"] = None
+    return state
+
+
+def children(module: nn.Module) -> dict[str, nn.Module | None]:
+    """With the repeated and the empty ones, which `named_children` leaves out."""
+    return module._modules
+
+
+def loads_in_its_own_way(module: nn.Module) -> bool:
+    """Whether it may rename, reshape or drop the entries under it. Batch norm only supplies its counter."""
+    stock = nn.Module._load_from_state_dict, nn.BatchNorm1d._load_from_state_dict
+    loader = getattr(module._load_from_state_dict, "__func__", None)
+    return bool(module._load_state_dict_pre_hooks) or loader not in stock
+
+
+def may_forgive_keys(module: nn.Module) -> bool:
+    """Whether it has a hook that is handed the missing and unexpected keys of the whole model."""
+    return bool(module._load_state_dict_post_hooks)
+
+
+def edits_loaded_state(optimizer: Optimizer) -> bool:
+    return bool(optimizer._optimizer_load_state_dict_pre_hooks or optimizer._optimizer_load_state_dict_post_hooks)
