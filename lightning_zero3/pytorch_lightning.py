@@ -38,6 +38,7 @@ def _mirror(adapter: str) -> ModuleType:
 
 precision = _mirror("precision")
 checkpoints = _mirror("checkpoints")
+requeue = _mirror("requeue")
 strategy = _mirror("strategy")
 Zero3Precision = precision.Zero3Precision
 Zero3Strategy = strategy.Zero3Strategy

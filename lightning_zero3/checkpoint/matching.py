@@ -21,7 +21,9 @@ _PER_ELEMENT = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_
 _PER_ELEMENT |= {"grad_avg", "acc_delta", "ax", "prev", "step_size"}
 
 
-def check_module(module: nn.Module, saved: Mapping[str, Any], strict: bool, path: object) -> None:
+def check_module(
+    module: nn.Module, saved: Mapping[str, Any], strict: bool, path: object, excused: Collection[str] = ()
+) -> None:
     if getattr(module.load_state_dict, "__func__", None) is not nn.Module.load_state_dict:
         return
     wanted: dict[str, Tensor | None] = {}
@@ -29,7 +31,8 @@ def check_module(module: nn.Module, saved: Mapping[str, Any], strict: bool, path
     saved = {name: value for name, value in saved.items() if not name.startswith(adapted)}
     problems = []
     if strict and not any(map(loading.may_forgive_keys, module.modules())):
-        missing = [name for name in wanted if name not in saved and not name.endswith("num_batches_tracked")]
+        absent = (name for name in wanted if name not in saved and name not in excused)
+        missing = [name for name in absent if not name.endswith("num_batches_tracked")]
         unexpected = [name for name in saved if name not in wanted]
         problems += [f"Missing key(s) in state_dict: {listed(missing)}."] if missing else []
         problems += [f"Unexpected key(s) in state_dict: {listed(unexpected)}."] if unexpected else []

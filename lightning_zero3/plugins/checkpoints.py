@@ -10,26 +10,37 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import ParallelStrategy
 from torch import Tensor
 
-from lightning_zero3.checkpoint import archive, extension, files, masters, matching, reading
+from lightning_zero3.checkpoint import archive, extension, files, frozen, masters, matching, reading
 from lightning_zero3.checkpoint.agreement import failing_together
 from lightning_zero3.checkpoint.nesting import map_tensors
 from lightning_zero3.checkpoint.pages import MappedPages
 from lightning_zero3.optim.offload import OffloadOptimizer
 from lightning_zero3.partition.team import Team
+from lightning_zero3.plugins.options import read_choice
 
+_BOOLEANS = {"true": True, "false": False}
 _SAVING = "the saving of a checkpoint"
 
 
 class Checkpoints:
-    def __init__(self, strategy: ParallelStrategy, join_team: Callable[[], Team]) -> None:
+    def __init__(self, strategy: ParallelStrategy, join_team: Callable[[], Team], exclude_frozen: object) -> None:
         self._strategy, self._join_team = strategy, join_team
+        self._excludes_frozen = read_choice("exclude_frozen_parameters", str(exclude_frozen), _BOOLEANS)
+        self._trained: set[str] = set()  # Parameters that may differ from what the model is built with.
         self._loaded_path: str | Path = ""  # For errors: Lightning passes on the contents alone.
+
+    def note_what_is_trained(self) -> None:
+        if self._excludes_frozen:
+            parameters = self._module.named_parameters(remove_duplicate=False)
+            self._trained.update(name for name, parameter in parameters if parameter.requires_grad)
 
     def save(
         self, checkpoint: dict[str, Any], all_masters: Mapping[str, Tensor], path: str | Path, storage_options: Any
     ) -> None:
         if "optimizer_states" in checkpoint:  # Masters are training state.
             checkpoint = extension.adding(checkpoint, "masters", dict(all_masters))
+        if self._excludes_frozen:
+            checkpoint = frozen.leave_out(checkpoint, self._module, self._trained)
         plugin = self._strategy.checkpoint_io
         with failing_together(self._meet, _SAVING):  # The other ranks serve rank 0's reads from this meeting.
             if not self._strategy.is_global_zero:
@@ -54,9 +65,14 @@ class Checkpoints:
         with failing_together(self._meet, "the check of a checkpoint's weights"):
             if "state_dict" not in checkpoint:
                 raise KeyError(f'{path} has no "state_dict", so it is not a Lightning checkpoint.')
-            matching.check_module(module, checkpoint["state_dict"], strict, path)
-        with MappedPages():
+            left_out = frozen.left_out_of(checkpoint)
+            matching.check_module(module, checkpoint["state_dict"], strict, path, left_out)
+            if (names := frozen.differing(module, left_out)) and self._strategy.is_global_zero:  # Its values count.
+                frozen.report(names, strict, path)
+        with MappedPages(), frozen.excusing(module, left_out):
             module.load_state_dict(checkpoint["state_dict"], strict=strict)
+        if left_out:  # So what it does have is not to be had elsewhere.
+            self._trained.update(checkpoint["state_dict"])
 
     def restore_optimizers(self, checkpoint: Mapping[str, Any], offloaded: Mapping[int, OffloadOptimizer]) -> None:
         optimizers, states = self._strategy.optimizers, checkpoint["optimizer_states"]
@@ -69,6 +85,8 @@ class Checkpoints:
                 lazy = {key: _lazy_entries(entries, pages) for key, entries in state["state"].items()}
                 state = state | {"state": lazy}
             offloaded.get(id(optimizer), optimizer).load_state_dict(state)
+            parameters = self._module.named_parameters(remove_duplicate=False)
+            self._trained.update(name for name, parameter in parameters if optimizer.state.get(parameter))
 
     @property
     def _module(self) -> LightningModule:

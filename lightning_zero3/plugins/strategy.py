@@ -31,6 +31,7 @@ from lightning_zero3.plugins.checkpoints import Checkpoints
 from lightning_zero3.plugins.options import read_options, read_timeout
 from lightning_zero3.plugins.precision import autocast_dtype, connect, converted
 from lightning_zero3.plugins.replica import Replica
+from lightning_zero3.plugins.requeue import postpone_requeue, serve_requeue
 from lightning_zero3.storage.tiers import Role, Tier
 
 T = TypeVar("T")
@@ -53,6 +54,8 @@ class Zero3Strategy(DDPStrategy):
             wherever that is possible.
         update_route: Where offloaded state is updated: on the "cpu", "streamed" through the device, or "auto" for
             both at once, each as fast as it can.
+        exclude_frozen_parameters: Leave parameters that were never trained out of checkpoints, as for LoRA. The
+            model that resumes must be built with the same ones.
         timeout: The longest that any rank waits for another, as a timedelta or in seconds.
         process_group_backend: As for `DDPStrategy`: "nccl" on GPUs and "gloo" on the CPU unless set.
         accelerator: Normally left to the Trainer.
@@ -75,6 +78,7 @@ class Zero3Strategy(DDPStrategy):
         nvme_path: str | Path | None = None,
         fetch: str = "auto",
         update_route: str = "auto",
+        exclude_frozen_parameters: bool = False,
         timeout: int | float | timedelta | None = None,
         process_group_backend: str | None = None,
         accelerator: Accelerator | None = None,
@@ -100,7 +104,7 @@ class Zero3Strategy(DDPStrategy):
         self._masters: Mapping[str, Tensor] = {}  # Kept between runs, like the optimizers.
         self._team: Team | None = None  # Kept too: what is left sharded may still be asked for.
         self._failed = False
-        self._checkpoints = Checkpoints(self, self._join_team)
+        self._checkpoints = Checkpoints(self, self._join_team, exclude_frozen_parameters)
         super().__init__(
             accelerator,
             parallel_devices,
@@ -181,7 +185,16 @@ class Zero3Strategy(DDPStrategy):
     def optimizer_step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         if id(optimizer) not in self._offloaded:  # It was put into `trainer.optimizers` in place.
             self._attach_optimizers()
+        self._checkpoints.note_what_is_trained()
         return super().optimizer_step(optimizer, *args, **kwargs)
+
+    @override
+    def on_train_start(self) -> None:
+        postpone_requeue(self.cluster_environment)
+
+    @override
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        serve_requeue(self.cluster_environment, self._join_team)
 
     @contextmanager
     @override

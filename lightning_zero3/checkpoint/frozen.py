@@ -1,0 +1,89 @@
+"""Leaves frozen weights out of a checkpoint, and makes sure on loading that the model has the same ones."""
+
+import math
+import warnings
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from copy import copy
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_zero3.checkpoint import extension, matching
+from lightning_zero3.partition.layout import Span
+from lightning_zero3.partition.partitioner import binding_of
+from lightning_zero3.partition.plane import HOST
+
+_SAMPLE_NUMEL = 8
+# The run that resumes may have another precision: a step of bf16, and the smallest step of fp16.
+_RELATIVE_TOLERANCE, _ABSOLUTE_TOLERANCE = 2**-7, 2**-24
+
+
+def leave_out(checkpoint: dict[str, Any], module: nn.Module, trained: Collection[str]) -> dict[str, Any]:
+    """Note a shape and a few values in the place of each frozen weight. One that was `trained` is work, and stays."""
+    weights, notes = copy(checkpoint.get("state_dict", {})), {}
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        if not parameter.requires_grad and name not in trained and name in weights:
+            notes[name] = {"shape": list(parameter.shape), "sample": _sample(parameter)}
+            del weights[name]
+    if not notes:
+        return checkpoint
+    if masters := extension.part(checkpoint, "masters"):
+        kept = {name: master for name, master in masters.items() if name not in notes}
+        checkpoint = checkpoint | {extension.KEY: checkpoint[extension.KEY] | {"masters": kept}}
+    return extension.adding(checkpoint | {"state_dict": weights}, "frozen", notes)
+
+
+def left_out_of(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """The notes, but for weights that a hook has supplied since."""
+    notes = extension.part(checkpoint, "frozen")
+    return {name: note for name, note in notes.items() if name not in checkpoint["state_dict"]}
+
+
+def differing(module: nn.Module, notes: Mapping[str, Any]) -> list[str]:
+    """Those that the module lacks, or has with other values. Collective."""
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    return [name for name, note in notes.items() if name not in parameters or not _is_as_noted(parameters[name], note)]
+
+
+def report(names: Collection[str], strict: bool, path: object) -> None:
+    message = (
+        f"The checkpoint {path} was saved without its frozen weights, and the model does not have the ones that it "
+        f"was trained with: {matching.listed(names)}."
+    )
+    if strict:
+        raise RuntimeError(
+            f"{message} No weight was loaded. Load the same base weights while the model is built, or set "
+            "`strict_loading = False` on the module."
+        )
+    warnings.warn(message, stacklevel=1)
+
+
+@contextmanager
+def excusing(module: nn.Module, names: Collection[str]) -> Iterator[None]:
+    """Within, a strict `load_state_dict` does not miss these."""
+
+    def excuse(_: nn.Module, keys: Any) -> None:
+        keys.missing_keys[:] = [name for name in keys.missing_keys if name not in names]
+
+    with module.register_load_state_dict_post_hook(excuse):
+        yield
+
+
+def _is_as_noted(parameter: Tensor, note: Mapping[str, Any]) -> bool:
+    return list(parameter.shape) == note["shape"] and all(
+        math.isclose(ours, noted, rel_tol=_RELATIVE_TOLERANCE, abs_tol=_ABSOLUTE_TOLERANCE)
+        or (math.isnan(ours) and math.isnan(noted))
+        for ours, noted in zip(_sample(parameter), note["sample"], strict=True)
+    )
+
+
+def _sample(parameter: Tensor) -> list[float]:
+    """Values from the middle: an embedding often starts with a row of zeros."""
+    middle = Span(parameter.numel() // 2, min(parameter.numel(), parameter.numel() // 2 + _SAMPLE_NUMEL))
+    if (bound := binding_of(parameter)) and parameter.is_contiguous():  # Spares each save a read of the whole base.
+        start = bound.slot.span.start
+        values = bound.slot.chunk.weight.fetch(Span(start + middle.start, start + middle.stop), HOST).wait()
+    else:
+        values = parameter.detach().flatten()[middle.slice]
+    return [float(value.real) for value in values.tolist()]

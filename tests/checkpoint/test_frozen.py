@@ -1,0 +1,92 @@
+"""`exclude_frozen_parameters` leaves out what was never trained, and resuming stays strict."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from lightning_zero3 import Zero3Strategy
+from tests.checkpoint.test_checkpoints import FIXTURES, Resumable, final
+from tests.checkpoint.test_lightning import assert_same_state, save_again
+from tests.checkpoint.test_refusals import edited, refusal
+from tests.oracle import CROWDED, DDP, assert_same, make_trainer, observe
+from tests.plugins.test_hugging_face import Transformer
+
+EXCLUDING = CROWDED | {"exclude_frozen_parameters": True}
+
+
+class Adapted(Transformer):
+    def train_dataloader(self):
+        return Resumable.train_dataloader(self)
+
+    def on_train_epoch_end(self):
+        if self.current_epoch == 1 and self.path is not None:
+            self.trainer.save_checkpoint(self.path)
+
+
+def adapt(save_to, resume_from, trainer):
+    (model := Adapted("LlamaForCausalLM with LoRA")).path = save_to
+    trainer(max_epochs=4, limit_val_batches=0).fit(model, ckpt_path=resume_from)
+
+
+def test_lora_saves_its_adapters_alone_and_resumes(ranks, tmp_path):
+    run, path = partial(ranks(2).run, observe), tmp_path / "a.ckpt"
+    run(partial(adapt, path, None), EXCLUDING)
+    names = list(torch.load(path, weights_only=True)["state_dict"])
+    assert len(names) == 8 and all("lora_" in name for name in names)
+    assert_same(final(run(partial(adapt, None, None), DDP)), final(run(partial(adapt, None, path), CROWDED)))
+
+
+class FreezesLater(Resumable):
+    def on_train_epoch_end(self):
+        self.net[2].requires_grad_(False)
+
+
+def save_twice(path):
+    for epochs, resumed in ((2, None), (3, path)):
+        (built := FreezesLater()).net[2].requires_grad_(resumed is None)
+        (trainer := make_trainer(EXCLUDING, max_epochs=epochs)).fit(built, ckpt_path=resumed)
+        trainer.save_checkpoint(path)
+
+
+@pytest.fixture(scope="module")
+def saved(ranks, tmp_path_factory):
+    ranks(2).run(save_twice, path := tmp_path_factory.mktemp("frozen") / "a.ckpt")
+    return path
+
+
+def test_what_was_trained_and_then_frozen_stays(saved):
+    assert Resumable().state_dict().keys() - torch.load(saved)["state_dict"].keys() == {"norm.weight", "norm.bias"}
+
+
+def test_any_other_missing_key_is_refused(ranks, saved, tmp_path):
+    for _, message, same, _ in ranks(2).run(refusal, edited(saved, tmp_path, lambda weights, _: weights.pop("counts"))):
+        assert 'Missing key(s) in state_dict: "counts".' in message and same
+
+
+def resume_on_another_base(path):
+    (model := Resumable()).norm.weight.data.mul_(1.1)
+    with pytest.raises(RuntimeError, match='was trained with: "norm.weight". No weight was loaded'):
+        make_trainer({}).validate(model, ckpt_path=path, verbose=False)
+    model.strict_loading = False
+    with pytest.warns(UserWarning, match="norm.weight"):
+        make_trainer({}).validate(model, ckpt_path=path, verbose=False)
+    return model.net[2].weight.detach()
+
+
+def test_another_base_is_refused_unless_loading_is_lenient(ranks, saved):
+    (weight,) = ranks(1).run(resume_on_another_base, saved)
+    assert torch.equal(weight, torch.load(saved)["state_dict"]["net.2.weight"])
+
+
+def test_format_version_2_opens_without_frozen_weights(ranks, tmp_path):
+    """The fixture was written by `save_after_fit` in bf16-true, and must never be written again."""
+    ranks(1).run(save_again, FIXTURES / "version-2-frozen.ckpt", tmp_path / "a.ckpt", EXCLUDING)
+    old = torch.load(FIXTURES / "version-2-frozen.ckpt", weights_only=True)
+    assert old["lightning_zero3"]["version"] == 2 and "norm.weight" not in old["state_dict"]
+    assert_same_state(old, torch.load(tmp_path / "a.ckpt"))
+
+
+def test_the_option_is_a_yes_or_a_no():
+    with pytest.raises(ValueError, match="`exclude_frozen_parameters` must be one of 'true', 'false'"):
+        Zero3Strategy(exclude_frozen_parameters="lora")
