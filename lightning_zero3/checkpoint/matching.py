@@ -119,6 +119,7 @@ def _optimizer_problems(optimizer: Optimizer, saved: Any, names: Mapping[int, st
 
 def _brought_up_to_date(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
     """With the options that torch has added since the checkpoint was written, as loading would add them."""
-    blank, empty = object.__new__(type(optimizer)), dict(group, params=[])
+    blank = object.__new__(type(optimizer))
+    empty: dict[str, Any] = group | {"params": []}
     blank.__setstate__({"defaults": dict(optimizer.defaults), "state": defaultdict(dict), "param_groups": [empty]})
     return empty | {"params": group["params"]}

@@ -66,7 +66,7 @@ def test_any_other_missing_key_is_refused(ranks, saved, tmp_path):
 
 def resume_on_another_base(path):
     (model := Resumable()).norm.weight.data.mul_(1.1)
-    with pytest.raises(RuntimeError, match='was trained with: "norm.weight". No weight was loaded'):
+    with pytest.raises(RuntimeError, match=r'was trained with: "norm.weight". No weight was loaded'):
         make_trainer({}).validate(model, ckpt_path=path, verbose=False)
     model.strict_loading = False
     with pytest.warns(UserWarning, match="norm.weight"):

@@ -1,0 +1,153 @@
+"""Turns a checkpoint's weights into a safetensors file, one tensor at a time.
+
+The file is the length of a JSON header, the header, and the tensors' bytes in row-major order without gaps. The
+safetensors library can only write tensors that are all in memory at once.
+"""
+
+import json
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import IO, Any
+
+import torch
+from torch import Tensor
+
+from lightning_zero3.checkpoint import extension
+from lightning_zero3.checkpoint.matching import listed
+from lightning_zero3.checkpoint.pages import MappedPages
+from lightning_zero3.ops.master import REST_DTYPE, reconcile
+from lightning_zero3.partition.layout import Span
+from lightning_zero3.partition.tensor import ShardedTensor
+from lightning_zero3.partition.view import values_of
+from lightning_zero3.storage.tiers import TILE_NUMEL
+
+_CODES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.complex64: "C64",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint64: "U64",
+    torch.uint32: "U32",
+    torch.uint16: "U16",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+_HEADER_ALIGNMENT_BYTES = 8
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    tensor: Tensor
+    master: Tensor | None
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.tensor.numel() * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Plan:
+    entries: list[Entry]
+    ties: dict[str, str]  # For each name that is left out, the one that has its values.
+    warnings: list[str]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(entry.nbytes for entry in self.entries)
+
+
+def plan(checkpoint: Mapping[str, Any], dtype: torch.dtype | None, prefix: str) -> Plan:
+    """Of tied names the first is written, which is the one that transformers expects: the embedding's."""
+    if not isinstance(checkpoint.get("state_dict"), Mapping):
+        raise ValueError('The file has no "state_dict", so it is not a Lightning checkpoint.')
+    tensors = {name: value for name, value in checkpoint["state_dict"].items() if isinstance(value, Tensor)}
+    prefix = prefix and prefix.removesuffix(".") + "."
+    new_names, masters = _renamed(list(tensors), prefix), extension.part(checkpoint, "masters")
+    tied: dict[Hashable, list[str]] = {}
+    for name in sorted(tensors, key=lambda name: not name.startswith(prefix)):
+        tied.setdefault(_identity(name, tensors[name]), []).append(name)
+    entries, ties = [], dict[str, str]()
+    for first, *others in tied.values():
+        master = next((masters[name] for name in (first, *others) if name in masters), None)
+        entries.append(_entry(new_names[first], tensors[first], master, dtype))
+        ties.update((new_names[other], new_names[first]) for other in others)
+    entries.sort(key=lambda entry: -entry.dtype.itemsize)  # Each then starts aligned for its dtype.
+    notable = {
+        "These are not tensors, and are left out": [name for name in checkpoint["state_dict"] if name not in tensors],
+        "These frozen weights are not in the checkpoint": list(extension.part(checkpoint, "frozen")),
+        f"These do not start with {prefix!r}, and keep their names": [n for n in tensors if not n.startswith(prefix)],
+    }
+    return Plan(entries, ties, [f"{what}: {listed(names)}." for what, names in notable.items() if names])
+
+
+def write(plan: Plan, file: IO[bytes], on_progress: Callable[[int], object]) -> None:
+    header: dict[str, Any] = {"__metadata__": plan.ties | {"format": "pt"}}
+    end = 0
+    for entry in plan.entries:
+        start, end = end, end + entry.nbytes
+        header[entry.name] = {"dtype": _CODES[entry.dtype], "shape": entry.tensor.shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % _HEADER_ALIGNMENT_BYTES)
+    file.write(len(text).to_bytes(8, "little") + text)
+    pages = MappedPages()
+    for entry in plan.entries:
+        for tile in _tiles(entry, pages):
+            file.write(tile.view(torch.uint8).numpy().data)
+            on_progress(tile.nbytes)
+
+
+def _renamed(names: list[str], prefix: str) -> dict[str, str]:
+    if prefix and not any(name.startswith(prefix) for name in names):
+        starts = dict.fromkeys(name.split(".")[0] for name in names)
+        raise ValueError(f"No name in the checkpoint starts with {prefix!r}. They start with {listed(starts)}.")
+    old_names: dict[str, str] = {}
+    for name in names:
+        if (other := old_names.setdefault(name.removeprefix(prefix), name)) != name:
+            raise ValueError(f"Without {prefix!r}, {other!r} and {name!r} would have the same name.")
+    return {old: new for new, old in old_names.items()}
+
+
+def _identity(name: str, tensor: Tensor) -> Hashable:
+    if tensor.layout != torch.strided or tensor.numel() == 0:
+        return name
+    memory = tensor.zero3_source if isinstance(tensor, ShardedTensor) else tensor.untyped_storage().data_ptr()
+    return memory, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _entry(name: str, tensor: Tensor, master: Tensor | None, dtype: torch.dtype | None) -> Entry:
+    dtype = dtype if dtype and tensor.is_floating_point() else tensor.dtype
+    if dtype not in _CODES:
+        raise ValueError(f"{name} is of {dtype}, which safetensors cannot hold.")
+    helps = master is not None and master.shape == tensor.shape and tensor.dtype in REST_DTYPE and dtype != tensor.dtype
+    return Entry(name, tensor, master if helps else None, dtype)
+
+
+def _tiles(entry: Entry, pages: MappedPages) -> Iterator[Tensor]:
+    weight = _row_major(entry.tensor)
+    master = None if entry.master is None else _row_major(entry.master)
+    for span in Span(0, len(weight)).tiles(TILE_NUMEL):
+        values = weight[span.slice]
+        if master is not None:
+            values = reconcile(master[span.slice].float(), values)
+        tile = values.to(entry.dtype)
+        if tile is not values and tile.isinf().any() and (tile.isinf() & values.double().isfinite()).any():
+            raise ValueError(f"{entry.name} has values too large for {entry.dtype}. Choose another dtype.")
+        yield tile
+        pages.release(weight[span.slice])
+        pages.release(master if master is None else master[span.slice])
+    pages.release(entry.tensor)  # In another order of dimensions, it was copied whole.
+    pages.release(entry.master)
+
+
+def _row_major(tensor: Tensor) -> Tensor:
+    values = values_of(tensor) if isinstance(tensor, ShardedTensor) else tensor.detach().to_dense()
+    return values.contiguous().as_strided((values.numel(),), (1,))

@@ -1,0 +1,32 @@
+"""The `lightning-zero3` command. Each subcommand is a module that imports torch only when it runs."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from lightning_zero3.cli import export
+
+_COMMANDS = {"export": export}
+_INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """The exit status: 0, or 1 after an error that is printed without a traceback. Bad usage exits with 2."""
+    # An abbreviation that worked once would have to work for ever, whatever flags are added.
+    parser = argparse.ArgumentParser(
+        prog="lightning-zero3", description="Tools of lightning-zero3.", allow_abbrev=False
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in _COMMANDS.items():
+        command.add_arguments(
+            commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
+        )
+    parsed = parser.parse_args(arguments)
+    try:
+        _COMMANDS[parsed.command].run(parsed)
+    except (OSError, ValueError, RuntimeError, ImportError) as error:
+        print(f"lightning-zero3 {parsed.command}: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return 0
