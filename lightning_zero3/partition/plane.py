@@ -80,6 +80,11 @@ class Plane:
         with torch_private.profiler_range(f"zero3::fetch {self.name}"):
             return self._copy(span, device)
 
+    def fetch_own(self, span: Span) -> Tensor:
+        """A copy on the host of this rank's part of `span`. No other rank is asked for anything."""
+        self.wait()
+        return self.shard[self.piece(span)[0].slice].to(HOST, copy=True)
+
     def _copy(self, span: Span, device: torch.device) -> Transfer:
         if self.whole is None:
             what = f"a read of the {self.role.value} of {self.name}"
