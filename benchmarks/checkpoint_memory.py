@@ -8,6 +8,7 @@ file is closed, and the whole resumed run with the unbroken one. The exit status
 """
 
 import argparse
+import ctypes
 import multiprocessing
 import os
 import socket
@@ -53,6 +54,7 @@ class Measured(L.LightningModule):
         return torch.optim.AdamW(self.parameters())
 
     def on_train_start(self) -> None:
+        ctypes.CDLL(None).malloc_trim(0)  # What loading has left in the heap is part of its cost.
         self.figures |= {"loading": status("VmHWM") - status("VmRSS"), "loading_s": time.monotonic() - self.started}
 
     def on_train_end(self) -> None:
@@ -70,6 +72,7 @@ class Measured(L.LightningModule):
 
 def train(rank: int, port: int, arguments: argparse.Namespace, path: Path, resume: bool) -> dict[str, float]:
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_RANK=str(rank))
+    torch.set_num_threads(1)
     trainer = L.Trainer(
         strategy=Zero3Strategy(**dict(option.split("=") for option in arguments.zero3)),
         accelerator="cpu",
@@ -79,7 +82,7 @@ def train(rank: int, port: int, arguments: argparse.Namespace, path: Path, resum
         barebones=True,
     )
     model = Measured(None if resume else path)
-    trainer.fit(model, DataLoader(torch.arange(4 * arguments.ranks)), ckpt_path=path if resume else None)
+    trainer.fit(model, DataLoader(torch.arange(3 * arguments.ranks)), ckpt_path=path if resume else None)
     return model.figures
 
 

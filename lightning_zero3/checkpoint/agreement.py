@@ -7,6 +7,7 @@ from typing import Any
 
 Meet = Callable[[str, Any], list[Any]]  # As `Team.meet`: takes what for and a value, and gives each rank's value.
 
+SAVING = "the saving of a checkpoint"
 _KINDS = (FileNotFoundError, OSError, pickle.UnpicklingError, ValueError, TypeError, KeyError, MemoryError)
 
 

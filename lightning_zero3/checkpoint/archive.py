@@ -9,6 +9,7 @@ import pickle
 import struct
 import sys
 import zipfile
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -31,6 +32,9 @@ class _ShardedStorage:
     source: Source
     dtype: torch.dtype
 
+    def nbytes(self) -> int:
+        return self.source.numel * self.dtype.itemsize
+
 
 _Storage = _ShardedStorage | torch.UntypedStorage
 
@@ -49,7 +53,7 @@ class _Pickler(pickle.Pickler):
 
     def persistent_id(self, value: Any) -> Any:
         if isinstance(value, _ShardedStorage):  # Tied weights have equal ones, and so share a record.
-            return self._record(value, value.dtype, value.source.numel * value.dtype.itemsize)
+            return self._record(value, value.dtype, value.nbytes())
         if isinstance(value, torch.TypedStorage):
             storage = torch_private.untyped(value)
             return self._record(storage, value.dtype, storage.nbytes())
@@ -63,15 +67,36 @@ class _Pickler(pickle.Pickler):
         return "storage", kind, key, "cpu", nbytes if kind is torch.UntypedStorage else nbytes // dtype.itemsize
 
 
+class Contents:
+    """A value that is pickled, and whose tensors are read as they are written."""
+
+    def __init__(self, value: object) -> None:
+        index = io.BytesIO()
+        pickler = _Pickler(index)
+        pickler.dump(value)
+        self._index = index.getvalue()
+        self._storages: dict[str, _Storage] = {key: storage for storage, key in pickler.records.items()}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(storage.nbytes() for storage in self._storages.values())
+
+    def snapshot(self) -> None:
+        """Read all now. From then on nothing changes what is written, and any thread may write it."""
+        self._storages = {key: _bytes_of(storage).clone().untyped_storage() for key, storage in self._storages.items()}
+
+    def write(self, file: IO[bytes], extras: Mapping[str, bytes] | None = None) -> list[int]:
+        """Returns where each storage's bytes start. `extras` are further records, which `torch.load` ignores."""
+        records = {"data.pkl": self._index, "byteorder": sys.byteorder.encode(), "version": b"3", **(extras or {})}
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, content in records.items():
+                _add(archive, file, name, memoryview(content))
+            storages = self._storages.items()
+            return [_add(archive, file, f"data/{key}", _bytes_of(storage).numpy().data) for key, storage in storages]
+
+
 def save(checkpoint: object, file: IO[bytes]) -> None:
-    index = io.BytesIO()
-    pickler = _Pickler(index)
-    pickler.dump(checkpoint)
-    with zipfile.ZipFile(file, "w") as archive:
-        for name, content in (("data.pkl", index.getvalue()), ("byteorder", sys.byteorder.encode()), ("version", b"3")):
-            _add(archive, file, name, memoryview(content))
-        for storage, key in pickler.records.items():
-            _add(archive, file, f"data/{key}", _bytes_of(storage).numpy().data)
+    Contents(checkpoint).write(file)
 
 
 def with_plain_tensors(checkpoint: Any) -> Any:
@@ -97,11 +122,13 @@ def _bytes_of(storage: _Storage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).to(HOST)
 
 
-def _add(archive: zipfile.ZipFile, file: IO[bytes], name: str, content: memoryview) -> None:
+def _add(archive: zipfile.ZipFile, file: IO[bytes], name: str, content: memoryview) -> int:
     info = zipfile.ZipInfo(f"archive/{name}")
     info.CRC = 0
     padding = -(file.tell() + len(info.FileHeader(zip64=True)) + 4) % _ALIGNMENT_BYTES
     info.extra = b"FB" + struct.pack("<H", padding) + bytes(padding)  # An extra field that readers skip.
     with archive.open(info, "w", force_zip64=True) as record:
+        first_byte = file.tell()
         for start in range(0, len(content), _WRITE_BYTES):
             record.write(content[start : start + _WRITE_BYTES])
+    return first_byte

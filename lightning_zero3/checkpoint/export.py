@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lightning_zero3.checkpoint import extension
 from lightning_zero3.checkpoint.matching import listed
+from lightning_zero3.checkpoint.nesting import identity
 from lightning_zero3.checkpoint.pages import MappedPages
 from lightning_zero3.ops.master import REST_DTYPE, reconcile
 from lightning_zero3.partition.layout import Span
@@ -117,10 +118,7 @@ def _renamed(names: list[str], prefix: str) -> dict[str, str]:
 
 
 def _identity(name: str, tensor: Tensor) -> Hashable:
-    if tensor.layout != torch.strided or tensor.numel() == 0:
-        return name
-    memory = tensor.zero3_source if isinstance(tensor, ShardedTensor) else tensor.untyped_storage().data_ptr()
-    return memory, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+    return identity(tensor) if tensor.layout == torch.strided and tensor.numel() else name
 
 
 def _entry(name: str, tensor: Tensor, master: Tensor | None, dtype: torch.dtype | None) -> Entry:

@@ -6,6 +6,8 @@ lock in that folder, which the kernel drops however the process ends. So the nex
 runs from those of running ones, and deletes the former before it needs their room.
 """
 
+import ctypes
+import errno
 import fcntl
 import os
 import shutil
@@ -20,6 +22,10 @@ from typing import IO
 
 import fsspec
 
+# In a sharded checkpoint's folder: our index, that of `torch.distributed.checkpoint`, and the ranks' files.
+INDEX, METADATA, DATA_SUFFIX = "zero3.pt", ".metadata", ".distcp"
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _DRAFT = ".zero3-draft-"  # Without the destination's name: Lightning finds "hpc_ckpt_" anywhere in a name.
 _ABANDONED_AFTER_S = 600  # For where a lock proves nothing: some cluster file systems keep theirs per machine.
 
@@ -34,6 +40,7 @@ def local_path(path: str | Path) -> Path | None:
 def replacing(path: str | Path) -> Iterator[IO[bytes]]:
     """A new file that takes the place of `path` only once it is whole."""
     with explaining_failure(path):
+        require_replaceable(path)
         if (target := local_path(path)) is None:
             filesystem, location = fsspec.core.url_to_fs(str(path))
             filesystem.makedirs(os.path.dirname(location), exist_ok=True)
@@ -43,8 +50,40 @@ def replacing(path: str | Path) -> Iterator[IO[bytes]]:
         with drafting(target.parent) as draft:
             with creating(draft) as file:
                 yield file
-            draft.replace(target)
-            sync_folder(target.parent)
+            put_in_place(draft, target)
+
+
+def put_in_place(draft: Path, target: Path) -> None:
+    """Rename a file or folder. What had the name is gone, or now has the draft's."""
+    is_folder = target.is_dir() and not target.is_symlink()
+    if not (is_folder or (draft.is_dir() and os.path.lexists(target))):
+        draft.replace(target)
+    elif not _exchange(draft, target):  # A kill between these renames leaves the old one whole, under another name.
+        aside = target.rename(target.with_name(f"previous-{uuid.uuid4().hex}.ckpt"))
+        draft.rename(target)
+        aside.rename(draft)
+    sync_folder(target.parent)
+
+
+def require_replaceable(path: str | Path) -> None:
+    """A folder is replaced only if it is a sharded checkpoint, or what a failed one left."""
+    filesystem, location = fsspec.core.url_to_fs(str(path))
+    if filesystem.isdir(location):
+        names = [os.path.basename(name) for name in filesystem.ls(location, detail=False)]
+        if not all(name in (INDEX, METADATA) or name.endswith(DATA_SUFFIX) for name in names):
+            raise IsADirectoryError(errno.EISDIR, "it is a folder with other files than a checkpoint's")
+
+
+def remove(path: str | Path) -> None:
+    """A folder first loses its name, so that a kill cannot leave half a checkpoint to be found."""
+    if (local := local_path(path)) is None:
+        filesystem, location = fsspec.core.url_to_fs(str(path))
+        if filesystem.exists(location):
+            filesystem.rm(location, recursive=True)
+    elif local.is_dir() and not local.is_symlink():
+        shutil.rmtree(local.rename(local.with_name(f"{_own_prefix()}{uuid.uuid4().hex}")))  # If we die, it is swept.
+    else:
+        local.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -61,6 +100,8 @@ def explaining_failure(path: str | Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if "Could not write" in str(error):  # By a step within this one, or by another rank.
+            raise
         message = f"Could not write {path}: {error.strerror or error}. What was saved earlier is unchanged."
         raise (OSError(error.errno, message) if error.errno else OSError(message)) from error
 
@@ -93,6 +134,12 @@ def sync_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two names in one step, where the file system can."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    return rename is not None and rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0
 
 
 def _own_prefix() -> str:

@@ -1,10 +1,12 @@
 """Finds and replaces the tensors in a checkpoint's dictionaries, lists and tuples."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from copy import copy
 from typing import Any
 
 from torch import Tensor
+
+from lightning_zero3.partition.tensor import ShardedTensor
 
 Place = tuple[Any, ...]  # The keys and indices that lead to a value.
 
@@ -29,3 +31,9 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
             copied[key] = map_tensors(function, item)
         return copied
     return type(value)(map_tensors(function, item) for item in value)
+
+
+def identity(tensor: Tensor) -> Hashable:
+    """Equal for tied tensors. For strided ones that are not empty."""
+    memory = tensor.zero3_source if isinstance(tensor, ShardedTensor) else tensor.untyped_storage().data_ptr()
+    return memory, tensor.device, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype

@@ -8,7 +8,7 @@ import uuid
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,10 @@ from typing import Any
 import fsspec
 import torch
 
-from lightning_zero3.checkpoint import extension, files
+from lightning_zero3.checkpoint import extension, files, pieces
 from lightning_zero3.checkpoint.agreement import Meet, alone, failing_together
 
+LOADING = "the loading of a checkpoint"
 _READ_BYTES = 1 << 22
 _COPIED_ON_RESTORE = ("state_dict", "optimizer_states", extension.KEY)  # The rest may be kept, so must not be mapped.
 _PICKLE_START = b"\x80"  # Of what `torch.save` wrote before it wrote zips.
@@ -26,14 +27,26 @@ _PICKLE_START = b"\x80"  # Of what `torch.save` wrote before it wrote zips.
 
 def load(path: str | Path, weights_only: bool | None, meet: Meet = alone) -> dict[str, Any]:
     """The large parts of a local checkpoint stay on disk until they are read. Collective."""
-    what = "the loading of a checkpoint"
-    share = _share_of_checks(path, meet, what)
-    with failing_together(meet, what):
-        is_zip = _verify(path, share)
-    with failing_together(meet, what):
-        checkpoint = _unpickle(path, weights_only, is_zip)
-        extension.check_version(checkpoint, path)
+    share = _share_of_checks(path, meet)
+    with failing_together(meet, LOADING):
+        folder = str(files.local_path(path) or path) if is_folder(path) else None
+        index = path if folder is None else f"{folder}/{files.INDEX}"
+        is_zip = _verify(index, share)
+    with failing_together(meet, LOADING):
+        checkpoint = _unpickle(index, weights_only, is_zip)
+        if folder is not None:
+            with _as_damage(path):
+                table = pieces.listed_in(folder)
+                pieces.verify(folder, table, share)
+                checkpoint = pieces.assemble(checkpoint, folder, table, _COPIED_ON_RESTORE)
+        elif extension.part(checkpoint, "shards"):
+            raise ValueError(f"{path} is only the index of a sharded checkpoint. Give the path of its folder.")
     return checkpoint
+
+
+def is_folder(path: str | Path) -> bool:
+    filesystem, location = fsspec.core.url_to_fs(str(path))
+    return filesystem.isdir(location)
 
 
 def _damaged(path: object, cause: object) -> RuntimeError:
@@ -43,10 +56,10 @@ def _damaged(path: object, cause: object) -> RuntimeError:
     )
 
 
-def _share_of_checks(path: str | Path, meet: Meet, what: str) -> slice:
+def _share_of_checks(path: str | Path, meet: Meet) -> slice:
     """Ranks that surely read the same bytes divide the work. On another machine, a path may be another copy."""
     own = (socket.gethostname(), str(files.local_path(path) or path)), uuid.uuid4().hex
-    everyones = meet(what, own)
+    everyones = meet(LOADING, own)
     alike = [theirs for theirs in everyones if theirs[0] == own[0]]
     return slice(alike.index(own), None, len(alike))
 
@@ -61,6 +74,8 @@ def _verify(path: str | Path, share: slice) -> bool:
             return False
         with _as_damage(path), zipfile.ZipFile(file) as archive:
             for record in archive.infolist()[share]:
+                if record.flag_bits & 1:
+                    raise zipfile.BadZipFile(f"{record.filename} is marked as encrypted")
                 with archive.open(record) as content:
                     while record.CRC and content.read(_READ_BYTES):  # torch can be told to write none.
                         pass
@@ -70,7 +85,7 @@ def _verify(path: str | Path, share: slice) -> bool:
 def _unpickle(path: str | Path, weights_only: bool | None, is_zip: bool) -> dict[str, Any]:
     local = files.local_path(path) if is_zip else None
     try:
-        with _as_damage(path):
+        with nullcontext() if is_zip else _as_damage(path):  # A zip is known to be sound by now.
             if local is not None:
                 checkpoint = torch.load(local, "cpu", weights_only=weights_only, mmap=True)
             else:
@@ -84,8 +99,11 @@ def _unpickle(path: str | Path, weights_only: bool | None, is_zip: bool) -> dict
         raise kind(f"Could not load the checkpoint {path}: {error}") from error
     if not isinstance(checkpoint, dict):
         raise ValueError(f"{path} is not a checkpoint: it holds a {type(checkpoint).__name__}, not a dictionary.")
+    extension.check_version(checkpoint, path)
     if local is not None:
-        checkpoint.update(deepcopy({key: value for key, value in checkpoint.items() if key not in _COPIED_ON_RESTORE}))
+        placeholders = {id(tensor): tensor for tensor in extension.part(checkpoint, "shards").get("placeholders", ())}
+        kept = {key: value for key, value in checkpoint.items() if key not in _COPIED_ON_RESTORE}
+        checkpoint.update(deepcopy(kept, placeholders))
     return checkpoint
 
 
@@ -94,7 +112,15 @@ def _as_damage(path: object) -> Iterator[None]:
     """What `zipfile` and `pickle` raise on bytes that make no sense."""
     try:
         yield
-    except (zipfile.BadZipFile, EOFError, zlib.error, struct.error, UnicodeError, NotImplementedError) as error:
+    except (
+        pieces.DamagedError,
+        zipfile.BadZipFile,
+        EOFError,
+        zlib.error,
+        struct.error,
+        UnicodeError,
+        NotImplementedError,
+    ) as error:
         raise _damaged(path, str(error) or "it ends too soon") from error
     except OSError as error:
         if error.errno != errno.EINVAL:  # A seek to where no file has bytes.

@@ -32,6 +32,7 @@ from lightning_zero3.plugins.options import read_options, read_timeout
 from lightning_zero3.plugins.precision import autocast_dtype, connect, converted
 from lightning_zero3.plugins.replica import Replica
 from lightning_zero3.plugins.requeue import postpone_requeue, serve_requeue
+from lightning_zero3.storage import machine
 from lightning_zero3.storage.tiers import Role, Tier
 
 T = TypeVar("T")
@@ -54,6 +55,8 @@ class Zero3Strategy(DDPStrategy):
             wherever that is possible.
         update_route: Where offloaded state is updated: on the "cpu", "streamed" through the device, or "auto" for
             both at once, each as fast as it can.
+        state_dict_type: "full" for one ordinary checkpoint file, or "sharded" for a folder in which each rank writes
+            its own shards. Either is recognised on loading.
         exclude_frozen_parameters: Leave parameters that were never trained out of checkpoints, as for LoRA. The
             model that resumes must be built with the same ones.
         timeout: The longest that any rank waits for another, as a timedelta or in seconds.
@@ -78,6 +81,7 @@ class Zero3Strategy(DDPStrategy):
         nvme_path: str | Path | None = None,
         fetch: str = "auto",
         update_route: str = "auto",
+        state_dict_type: str = "full",
         exclude_frozen_parameters: bool = False,
         timeout: int | float | timedelta | None = None,
         process_group_backend: str | None = None,
@@ -104,7 +108,9 @@ class Zero3Strategy(DDPStrategy):
         self._masters: Mapping[str, Tensor] = {}  # Kept between runs, like the optimizers.
         self._team: Team | None = None  # Kept too: what is left sharded may still be asked for.
         self._failed = False
-        self._checkpoints = Checkpoints(self, self._join_team, exclude_frozen_parameters)
+        self._checkpoints = Checkpoints(
+            self, self._join_team, exclude_frozen_parameters, state_dict_type, self._wait_limit
+        )
         super().__init__(
             accelerator,
             parallel_devices,
@@ -148,6 +154,7 @@ class Zero3Strategy(DDPStrategy):
     @override
     def setup(self, trainer: Trainer) -> None:
         assert self.accelerator is not None and self.model is not None
+        self._checkpoints.check_plugin()
         self.accelerator.setup(trainer)
         fitting = trainer.state.fn == TrainerFn.FITTING
         if fitting:
@@ -193,8 +200,14 @@ class Zero3Strategy(DDPStrategy):
         postpone_requeue(self.cluster_environment)
 
     @override
+    def on_validation_start(self) -> None:
+        if isinstance(self.model, Replica) and self.model.fitting:  # The sanity check comes before training starts.
+            postpone_requeue(self.cluster_environment)
+
+    @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        serve_requeue(self.cluster_environment, self._join_team)
+        with self._checkpoints.in_the_foreground():
+            serve_requeue(self.cluster_environment, self._join_team)
 
     @contextmanager
     @override
@@ -233,7 +246,13 @@ class Zero3Strategy(DDPStrategy):
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
-        self._checkpoints.save(checkpoint, self._all_masters(), filepath, storage_options)
+        ledger = self._partitioner.store.ledger if self._partitioner else None
+        room_bytes = min(ledger.free(Tier.HOST), machine.free_host_bytes()) if ledger else None
+        self._checkpoints.save(checkpoint, self._all_masters(), filepath, storage_options, room_bytes)
+
+    @override
+    def remove_checkpoint(self, filepath: str | Path) -> None:
+        self._checkpoints.remove(filepath)
 
     @override
     def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
@@ -256,6 +275,7 @@ class Zero3Strategy(DDPStrategy):
 
     @override
     def teardown(self) -> None:
+        self._checkpoints.finish_saving(quietly=self._failed)  # If it raises, Lightning calls us again.
         together, self._failed = not self._failed or self.world_size == 1, False
         planner, self._planner = self._planner, None
         if planner is not None:

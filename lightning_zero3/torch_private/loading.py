@@ -34,3 +34,10 @@ def may_forgive_keys(module: nn.Module) -> bool:
 
 def edits_loaded_state(optimizer: Optimizer) -> bool:
     return bool(optimizer._optimizer_load_state_dict_pre_hooks or optimizer._optimizer_load_state_dict_post_hooks)
+
+
+def dcp_location(file: str, offset: int, length: int) -> object:
+    """How the `.metadata` of `torch.distributed.checkpoint` says where an item is."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(file, offset, length)

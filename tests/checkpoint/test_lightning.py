@@ -154,9 +154,11 @@ def requeue_and_resume(trainer):
     job = {"JOB_ID": 7, "JOB_NAME": "a", "NTASKS": size, "NTASKS_PER_NODE": size, "PROCID": rank, "LOCALID": rank}
     with (
         patch.dict(os.environ, {f"SLURM_{name}": str(value) for name, value in (job | {"NODEID": 0}).items()}),
-        patch("lightning.pytorch.trainer.connectors.signal_connector.call", return_value=0) as scontrol,
+        patch("lightning.pytorch.trainer.connectors.signal_connector.call") as scontrol,
     ):
-        trainer(max_epochs=5, plugins=SLURMEnvironment()).fit(Signalled())
+        first = trainer(max_epochs=5, plugins=[SLURMEnvironment(), AsyncCheckpointIO()])
+        scontrol.side_effect = lambda _: Path(first.default_root_dir, "hpc_ckpt_1.ckpt").stat() and 0  # It is whole.
+        first.fit(Signalled())
         assert [call.args[0] for call in scontrol.call_args_list] == [["scontrol", "requeue", "7"]] * (rank == 0)
         assert signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL
         (chosen := trainer(max_epochs=6, plugins=SLURMEnvironment())).fit(Resumable())

@@ -37,7 +37,7 @@ def save_on_a_full_disk(path, options, full_rank):
             self.trainer.save_checkpoint(path)
             before = contents(path.parent)
             self.trainer.strategy.barrier()
-            for nbytes in (0, 100, 2000, 5000):
+            for nbytes in (0, 100, 2000, 4000):
                 with pytest.raises(OSError, match=f"Could not write {path}") as caught:  # noqa: SIM117
                     with room_for(nbytes if self.global_rank == full_rank else None):
                         self.trainer.save_checkpoint(path)
@@ -48,13 +48,20 @@ def save_on_a_full_disk(path, options, full_rank):
     return trainer.global_step
 
 
-@pytest.mark.parametrize(("options", "full_rank"), [(CROWDED | {"fetch": "all_gather"}, 0)])
+@pytest.mark.parametrize(
+    ("options", "full_rank"),
+    [
+        (CROWDED | {"fetch": "all_gather"}, 0),
+        ({"state_dict_type": "sharded"}, 0),
+        (CROWDED | {"state_dict_type": "sharded"}, 1),
+    ],
+)
 def test_a_full_disk_is_an_error_on_every_rank_and_training_can_go_on(ranks, tmp_path, options, full_rank):
     assert ranks(2).run(save_on_a_full_disk, tmp_path / "a.ckpt", options, full_rank) == [2, 2]
     assert reading.load(tmp_path / "a.ckpt", True)["global_step"] == 2
 
 
-@pytest.mark.parametrize("flags", [[]])
+@pytest.mark.parametrize("flags", [[], ["--ranks", "2", "--zero3", "state_dict_type=sharded"]])
 def test_a_whole_checkpoint_resumes_after_each_kill(tmp_path, flags):
     settings = checkpoint_kills.parser().parse_args(["--kills", "3", "--width", "256", "--seed", "1", *flags])
     checkpoint_kills.kill_and_resume(settings, tmp_path)  # It checks each resumption.

@@ -105,9 +105,9 @@ def train_and_export(folder, options):
         return any(report.values()), loaded.lm_head.weight is loaded.model.embed_tokens.weight
 
 
-@pytest.mark.parametrize("options", [CROWDED])
-def test_transformers_loads_a_tied_model(ranks, tmp_path, options):
-    assert ranks(2).run(train_and_export, tmp_path, options)[0] == (False, True)
+@pytest.mark.parametrize("form", ["full", "sharded"])
+def test_transformers_loads_a_tied_model(ranks, tmp_path, form):
+    assert ranks(2).run(train_and_export, tmp_path, CROWDED | {"state_dict_type": form})[0] == (False, True)
 
 
 class MakesAFolder:

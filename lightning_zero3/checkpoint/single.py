@@ -1,0 +1,35 @@
+"""Writes the single file. That is rank 0's work: the others serve its reads from the meeting in which they wait."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from lightning_zero3.checkpoint import archive, files
+from lightning_zero3.checkpoint.agreement import SAVING, Meet, failing_together
+
+
+class SingleSave:
+    """One rank's part in a save. Until `snapshot`, it reads the live tensors."""
+
+    def __init__(self, checkpoint: dict[str, Any], rank: int) -> None:
+        self._checkpoint = checkpoint if rank == 0 else None
+
+    @property
+    def nbytes(self) -> int:
+        return self._contents.nbytes if self._contents else 0
+
+    def snapshot(self) -> None:
+        if self._contents is not None:
+            self._contents.snapshot()
+
+    def write(self, path: str | Path, meet: Meet) -> None:
+        """Collective. The file is written before any meeting, so a rank 0 that has failed alone can still save."""
+        with failing_together(meet, SAVING):
+            if self._contents is not None:
+                with files.replacing(path) as file:
+                    self._contents.write(file)
+
+    @cached_property
+    def _contents(self) -> archive.Contents | None:
+        checkpoint, self._checkpoint = self._checkpoint, None
+        return None if checkpoint is None else archive.Contents(checkpoint)
