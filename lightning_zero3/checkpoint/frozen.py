@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_zero3.checkpoint import extension, matching
+from lightning_zero3.ops.master import Master
 from lightning_zero3.partition.layout import Span
 from lightning_zero3.partition.partitioner import binding_of
 from lightning_zero3.partition.plane import HOST
@@ -19,13 +20,24 @@ _SAMPLE_NUMEL = 8
 _RELATIVE_TOLERANCE, _ABSOLUTE_TOLERANCE = 2**-7, 2**-24
 
 
-def leave_out(checkpoint: dict[str, Any], module: nn.Module, trained: Collection[str]) -> dict[str, Any]:
-    """Note a shape and a few values in the place of each frozen weight. One that was `trained` is work, and stays."""
+def samples_of(module: nn.Module) -> dict[str, list[float]]:
+    return {name: _sample(parameter) for name, parameter in module.named_parameters(remove_duplicate=False)}
+
+
+def leave_out(
+    checkpoint: dict[str, Any], module: nn.Module, trained: Collection[str], at_first: Mapping[str, list[float]]
+) -> dict[str, Any]:
+    """Note a shape and a few values in the place of each frozen weight.
+
+    One that was `trained` is work, and stays. So does one whose sample is not as `at_first`, such as a moving average.
+    """
     weights, notes = copy(checkpoint.get("state_dict", {})), {}
     for name, parameter in module.named_parameters(remove_duplicate=False):
         if not parameter.requires_grad and name not in trained and name in weights:
-            notes[name] = {"shape": list(parameter.shape), "sample": _sample(parameter)}
-            del weights[name]
+            sample = _sample(parameter)
+            if sample == at_first.get(name, sample):
+                notes[name] = {"shape": list(parameter.shape), "sample": sample}
+                del weights[name]
     if not notes:
         return checkpoint
     if masters := extension.part(checkpoint, "masters"):
@@ -82,8 +94,9 @@ def _sample(parameter: Tensor) -> list[float]:
     """Values from the middle: an embedding often starts with a row of zeros."""
     middle = Span(parameter.numel() // 2, min(parameter.numel(), parameter.numel() // 2 + _SAMPLE_NUMEL))
     if (bound := binding_of(parameter)) and parameter.is_contiguous():  # Spares each save a read of the whole base.
-        start = bound.slot.span.start
-        values = bound.slot.chunk.weight.fetch(Span(start + middle.start, start + middle.stop), HOST).wait()
+        span = Span(bound.slot.span.start + middle.start, bound.slot.span.start + middle.stop)
+        parts = (plane.fetch(span, HOST).wait() for plane in bound.slot.chunk.planes)
+        values = Master(*parts).value().to(parameter.dtype)
     else:
         values = parameter.detach().flatten()[middle.slice]
     return [float(value.real) for value in values.tolist()]

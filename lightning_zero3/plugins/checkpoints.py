@@ -44,7 +44,12 @@ class Checkpoints:
         self._saving: Background | None = None
         self._may_go_on = True  # While a checkpoint is being written.
         self._trained: set[str] = set()  # Parameters that may differ from what the model is built with.
+        self._first_samples: dict[str, list[float]] = {}
         self._loaded_path: str | Path = ""  # For errors: Lightning passes on the contents alone.
+
+    def note_first_values(self) -> None:
+        if self._excludes_frozen:
+            self._first_samples = frozen.samples_of(self._module) | self._first_samples
 
     def note_what_is_trained(self) -> None:
         if self._excludes_frozen:
@@ -70,7 +75,7 @@ class Checkpoints:
         if "optimizer_states" in checkpoint:  # Masters are training state.
             checkpoint = extension.adding(checkpoint, "masters", dict(all_masters))
         if self._excludes_frozen:
-            checkpoint = frozen.leave_out(checkpoint, self._module, self._trained)
+            checkpoint = frozen.leave_out(checkpoint, self._module, self._trained, self._first_samples)
         self.finish_saving()
         plugin, is_first = self._strategy.checkpoint_io, self._strategy.is_global_zero
         if self._is_stock:

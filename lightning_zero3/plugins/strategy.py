@@ -173,6 +173,7 @@ class Zero3Strategy(DDPStrategy):
         connect(self.precision_plugin, planner)
         self.model = replica = Replica(planner, fitting)
         replica.broadcast_buffers()
+        self._checkpoints.note_first_values()
 
         if fitting:
             masters.restore(partitioner.module, self._masters)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from lightning_zero3 import Zero3Strategy
+from lightning_zero3.checkpoint import reading
 from tests.checkpoint.test_checkpoints import FIXTURES, Resumable, final
 from tests.checkpoint.test_lightning import assert_same_state, save_again
 from tests.checkpoint.test_refusals import edited, refusal
@@ -57,6 +58,25 @@ def saved(ranks, tmp_path_factory):
 
 def test_what_was_trained_and_then_frozen_stays(saved):
     assert Resumable().state_dict().keys() - torch.load(saved)["state_dict"].keys() == {"norm.weight", "norm.bias"}
+
+
+def save_a_moving_average(path):
+    class Averages(Resumable):
+        def extend(self):
+            super().extend()
+            self.norm.weight.data.normal_()
+
+        def on_train_batch_end(self, *_):
+            self.norm.bias.data.lerp_(self.net[2].bias.data, 1e-3)
+
+    options = EXCLUDING | {"fetch": "all_gather", "state_dict_type": "sharded"}
+    (trainer := make_trainer(options, precision="bf16-mixed")).fit(Averages())
+    trainer.save_checkpoint(path)
+
+
+def test_a_frozen_weight_that_was_written_stays(ranks, tmp_path):
+    ranks(2).run(save_a_moving_average, tmp_path / "a.ckpt")
+    assert list(reading.load(tmp_path / "a.ckpt", True)["lightning_zero3"]["frozen"]) == ["norm.weight"]
 
 
 def test_any_other_missing_key_is_refused(ranks, saved, tmp_path):

@@ -177,6 +177,7 @@ def test_bad_settings_are_refused(ranks):
         Zero3Strategy(state_dict_type="shard")
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_format_version_2_opens_sharded(ranks, tmp_path):
     """The fixture was written by `save_after_fit` on two ranks in bf16-true, and must never be written again."""
     ranks(1).run(save_again, FIXTURES / "version-2-sharded.ckpt", tmp_path / "a.ckpt", {})
