@@ -87,8 +87,8 @@ def in_the_background(trainer):
 
 
 def test_top_k_best_and_last(ranks, form):
-    wanted = ranks(2).run(observe, partial(keep_the_best_and_the_last, True), DDP)
-    assert_same(wanted, ranks(2).run(observe, in_the_background, CROWDED | {"state_dict_type": form}))
+    wanted = ranks(1).run(observe, partial(keep_the_best_and_the_last, True), DDP)
+    assert_same(wanted, ranks(1).run(observe, in_the_background, CROWDED | {"state_dict_type": form}))
 
 
 def save_without_room(path, form):

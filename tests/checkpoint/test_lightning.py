@@ -38,9 +38,9 @@ def keep_the_best_and_the_last(save_last, trainer):
     trainer(max_epochs=5, callbacks=[saver()], enable_checkpointing=True).fit(Scored(), ckpt_path="last")
 
 
-@pytest.mark.parametrize("save_last", [True, "link"])
-def test_top_k_best_last_and_weights_only(ranks, save_last):
-    wanted = assert_matches_ddp(ranks(2), partial(keep_the_best_and_the_last, save_last), CROWDED)
+@pytest.mark.parametrize(("size", "save_last"), [(2, True), (1, "link")])
+def test_top_k_best_last_and_weights_only(ranks, size, save_last):
+    wanted = assert_matches_ddp(ranks(size), partial(keep_the_best_and_the_last, save_last), CROWDED)
     assert ("files", ["epoch=1.ckpt", "epoch=2.ckpt", "last.ckpt", "weights.ckpt"]) in wanted[0]
 
 

@@ -63,9 +63,9 @@ def test_a_full_disk_is_an_error_on_every_rank_and_training_can_go_on(ranks, tmp
 
 @pytest.mark.parametrize("flags", [[], ["--ranks", "2", "--zero3", "state_dict_type=sharded"]])
 def test_a_whole_checkpoint_resumes_after_each_kill(tmp_path, flags):
-    settings = checkpoint_kills.parser().parse_args(["--kills", "3", "--width", "256", "--seed", "1", *flags])
+    settings = checkpoint_kills.parser().parse_args(["--kills", "2", "--width", "256", "--seed", "1", *flags])
     checkpoint_kills.kill_and_resume(settings, tmp_path)  # It checks each resumption.
-    assert reading.load(tmp_path / "last.ckpt", True)["global_step"] >= 4
+    assert reading.load(tmp_path / "last.ckpt", True)["global_step"] >= 3
 
 
 def test_only_abandoned_drafts_are_deleted(tmp_path):

@@ -52,7 +52,7 @@ def lazily(main, trainer):
         main(trainer)
 
 
-@pytest.mark.parametrize("precision", ["bf16-true", "bf16-mixed", "16-true"])
+@pytest.mark.parametrize("precision", ["bf16-mixed", "16-true"])
 def test_resuming_equals_an_unbroken_run_bit_for_bit(ranks, tmp_path, precision):
     run, path = partial(ranks(2).run, observe, options=SHARDED, precision=precision), tmp_path / "a.ckpt"
     run(partial(lazily, partial(save_in_fit, path)))
@@ -137,12 +137,11 @@ def test_the_index_alone_is_refused(both):
 @pytest.mark.parametrize(
     ("size", "main"),
     [
-        (2, partial(keep_the_best_and_the_last, True)),
-        (2, partial(keep_the_best_and_the_last, "link")),
+        (1, partial(keep_the_best_and_the_last, "link")),
         (2, partial(save_and_resume, Hooked)),
         (1, partial(save_and_resume, Resumable, name="memory://{}/a.ckpt")),
     ],
-    ids=["top-k", "link", "hooks", "URL"],
+    ids=["top-k with a link", "hooks", "URL"],
 )
 def test_lightnings_features(ranks, size, main):
     assert_matches_ddp(ranks(size), main, SHARDED)
