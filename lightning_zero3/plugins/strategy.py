@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.accelerators import Accelerator, CPUAccelerator, CUDAAccelerator
-from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, Precision, TorchCheckpointIO
+from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, Precision
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info
@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_zero3.checkpoint import archive, files, masters
+from lightning_zero3.checkpoint import masters
 from lightning_zero3.optim.offload import OffloadOptimizer
 from lightning_zero3.optim.unfused import sharding_new_state
 from lightning_zero3.partition.construction import sharding_as_built
@@ -28,9 +28,12 @@ from lightning_zero3.partition.team import Team
 from lightning_zero3.partition.tensor import ShardedTensor
 from lightning_zero3.planning.planner import FixedPlanner, planner_for
 from lightning_zero3.planning.report import describe_disk
+from lightning_zero3.plugins.checkpoints import Checkpoints
 from lightning_zero3.plugins.options import read_options, read_timeout, with_folders
 from lightning_zero3.plugins.precision import autocast_dtype, connect, converted
 from lightning_zero3.plugins.replica import Replica
+from lightning_zero3.plugins.requeue import postpone_requeue, serve_requeue
+from lightning_zero3.storage import machine
 from lightning_zero3.storage.tiers import Role, Tier
 
 T = TypeVar("T")
@@ -54,6 +57,10 @@ class Zero3Strategy(DDPStrategy):
             wherever that is possible.
         update_route: Where offloaded state is updated: on the "cpu", "streamed" through the device, or "auto" for
             both at once, each as fast as it can.
+        state_dict_type: "full" for one ordinary checkpoint file, or "sharded" for a folder in which each rank writes
+            its own shards. Either is recognised on loading.
+        exclude_frozen_parameters: Leave parameters that were never trained out of checkpoints, as for LoRA. The
+            model that resumes must be built with the same ones.
         timeout: The longest that any rank waits for another, as a timedelta or in seconds.
         process_group_backend: As for `DDPStrategy`: "nccl" on GPUs and "gloo" on the CPU unless set.
         accelerator: Normally left to the Trainer.
@@ -76,6 +83,8 @@ class Zero3Strategy(DDPStrategy):
         nvme_path: str | Path | list[str | Path] | None = None,
         fetch: str = "auto",
         update_route: str = "auto",
+        state_dict_type: str = "full",
+        exclude_frozen_parameters: bool = False,
         timeout: int | float | timedelta | None = None,
         process_group_backend: str | None = None,
         accelerator: Accelerator | None = None,
@@ -101,6 +110,9 @@ class Zero3Strategy(DDPStrategy):
         self._masters: Mapping[str, Tensor] = {}  # Kept between runs, like the optimizers.
         self._team: Team | None = None  # Kept too: what is left sharded may still be asked for.
         self._failed = False
+        self._checkpoints = Checkpoints(
+            self, self._join_team, exclude_frozen_parameters, state_dict_type, self._wait_limit
+        )
         super().__init__(
             accelerator,
             parallel_devices,
@@ -144,6 +156,7 @@ class Zero3Strategy(DDPStrategy):
     @override
     def setup(self, trainer: Trainer) -> None:
         assert self.accelerator is not None and self.model is not None
+        self._checkpoints.check_plugin()
         self.accelerator.setup(trainer)
         fitting = trainer.state.fn == TrainerFn.FITTING
         if fitting:
@@ -164,6 +177,7 @@ class Zero3Strategy(DDPStrategy):
         connect(self.precision_plugin, planner)
         self.model = replica = Replica(planner, fitting)
         replica.broadcast_buffers()
+        self._checkpoints.note_first_values()
 
         if fitting:
             masters.restore(partitioner.module, self._masters)
@@ -183,7 +197,22 @@ class Zero3Strategy(DDPStrategy):
     def optimizer_step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         if id(optimizer) not in self._offloaded:  # It was put into `trainer.optimizers` in place.
             self._attach_optimizers()
+        self._checkpoints.note_what_is_trained()
         return super().optimizer_step(optimizer, *args, **kwargs)
+
+    @override
+    def on_train_start(self) -> None:
+        postpone_requeue(self.cluster_environment)
+
+    @override
+    def on_validation_start(self) -> None:
+        if isinstance(self.model, Replica) and self.model.fitting:  # The sanity check comes before training starts.
+            postpone_requeue(self.cluster_environment)
+
+    @override
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        with self._checkpoints.in_the_foreground():
+            serve_requeue(self.cluster_environment, self._join_team)
 
     @contextmanager
     @override
@@ -222,32 +251,25 @@ class Zero3Strategy(DDPStrategy):
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
-        if not self.is_global_zero:
-            return  # It serves rank 0's reads from the barrier that follows.
-        checkpoint = masters.add_to(checkpoint, self._all_masters())
-        if type(self.checkpoint_io) is TorchCheckpointIO and storage_options is None:
-            with files.replacing(filepath) as file:
-                archive.save(checkpoint, file)
-        else:
-            super().save_checkpoint(archive.with_plain_tensors(checkpoint), filepath, storage_options)
+        ledger = self._partitioner.store.ledger if self._partitioner else None
+        room_bytes = min(ledger.free(Tier.HOST), machine.free_host_bytes()) if ledger else None
+        self._checkpoints.save(checkpoint, self._all_masters(), filepath, storage_options, room_bytes)
+
+    @override
+    def remove_checkpoint(self, filepath: str | Path) -> None:
+        self._checkpoints.remove(filepath)
 
     @override
     def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
-        if type(self.checkpoint_io) is TorchCheckpointIO and files.can_map(checkpoint_path):
-            return files.load_mapped(checkpoint_path, weights_only)
-        return super().load_checkpoint(checkpoint_path, weights_only)
+        return self._checkpoints.load(checkpoint_path, weights_only)
 
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        masters.found_in(checkpoint)  # Refuses a newer format before anything is overwritten.
-        super().load_model_state_dict(checkpoint, strict)
+        self._checkpoints.restore_module(checkpoint, strict)
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        assert self.lightning_module is not None
-        masters.restore(self.lightning_module, masters.found_in(checkpoint))
-        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
-            self._offloaded.get(id(optimizer), optimizer).load_state_dict(state)
+        self._checkpoints.restore_optimizers(checkpoint, self._offloaded)
 
     @override
     def on_exception(self, exception: BaseException) -> None:
@@ -258,6 +280,7 @@ class Zero3Strategy(DDPStrategy):
 
     @override
     def teardown(self) -> None:
+        self._checkpoints.finish_saving(quietly=self._failed)  # If it raises, Lightning calls us again.
         together, self._failed = not self._failed or self.world_size == 1, False
         planner, self._planner = self._planner, None
         if planner is not None:

@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 from lightning_zero3.plugins import strategy
 from lightning_zero3.storage.volume import Volume
@@ -50,6 +51,32 @@ class Resumes(Program):
 @pytest.mark.parametrize(("size", "nodes"), [(1, 1), (3, 1), (2, 2)])
 def test_a_checkpoint_is_saved_from_disk_and_resumed_into_it(ranks, size, nodes):
     assert_matches_ddp(ranks(size, nodes), Resumes.main, ON_DISK, ON_DISK | {"offload_parameters": "auto"})
+
+
+def _two_fits(first, second, **settings):
+    """With no `second` options, one unbroken fit."""
+
+    def main(trainer):
+        (stopped := trainer(max_epochs=1 if second else 2)).fit(model := InOrder())
+        if second:
+            stopped.save_checkpoint(path := f"{stopped.default_root_dir}/saved.ckpt")
+            make_trainer(second, **settings).fit(model := InOrder(), ckpt_path=path)
+        see("weights", torch.cat([parameter.flatten() for parameter in model.parameters()]))
+
+    return observe(main, first, **settings)[-1:]
+
+
+class InOrder(Program):
+    def train_dataloader(self):
+        return DataLoader(torch.randn(18, 6, generator=torch.Generator().manual_seed(1)), 3)
+
+
+@pytest.mark.parametrize("form", ["full", "sharded"])
+def test_resuming_from_disk_to_disk_or_to_the_host_equals_an_unbroken_run(ranks, form):
+    first = ON_DISK | {"state_dict_type": form}
+    unbroken = ranks(2).run(_two_fits, first, None, precision="bf16-true")
+    for second in (ON_DISK, OFFLOADED):
+        assert_same(unbroken, ranks(2).run(_two_fits, first, second, precision="bf16-true"), tolerance=0)
 
 
 TILES_BYTES = 34 << 16  # The least that staging takes of `host_memory`.
