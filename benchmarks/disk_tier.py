@@ -3,7 +3,8 @@
     python benchmarks/disk_tier.py --folder /mnt/nvme
 
 The disk's own time is that of plain O_DIRECT calls, 16 of 4 MiB in flight, for the bytes that a step read and wrote.
-Reading and writing are timed in turn and at once, and the faster counts.
+Reading and writing are timed in turn and at once, three times each, and the fastest counts: a virtual disk's rate
+varies.
 """
 
 import argparse
@@ -27,7 +28,7 @@ from torch import Tensor, nn
 from lightning_zero3 import Zero3Strategy
 
 WIDTH, BYTES_A_PARAMETER, WARM_UP_STEPS = 2048, 16, 2
-REQUEST_BYTES, IN_FLIGHT = 4 << 20, 16
+REQUEST_BYTES, IN_FLIGHT, PLAIN_TURNS = 4 << 20, 16, 3
 
 
 class Deep(L.LightningModule):
@@ -95,7 +96,8 @@ def plain_seconds(folder: str, read_bytes: int, written_bytes: int) -> tuple[flo
         writes = [(offset, os.pwritev) for offset in range(0, written_bytes, REQUEST_BYTES)]
         seconds([(offset, os.pwritev) for offset, _ in max(reads, writes, key=len)])  # Unwritten blocks read for free.
         mixed = [request for _, request in sorted(_spread(reads) + _spread(writes[::-1]), key=lambda pair: pair[0])]
-        return seconds(reads) + seconds(writes), seconds(mixed)
+        turns = [(seconds(reads) + seconds(writes), seconds(mixed)) for _ in range(PLAIN_TURNS)]
+        return min(in_turn for in_turn, _ in turns), min(at_once for _, at_once in turns)
 
 
 def _spread(requests: list[tuple[int, Any]]) -> list[tuple[float, tuple[int, Any]]]:
