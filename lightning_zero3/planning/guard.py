@@ -1,6 +1,6 @@
 """Catches an operator that runs out of device memory, has memory given back, and runs the operator again.
 
-torch's allocator has no hook that could do so, which leaves a dispatch mode. That costs 13 µs an operator, so the
+torch's allocator has no hook that could do so, which leaves a dispatch mode. That costs 15 µs an operator, so the
 planner suspends it for the passes whose needs it knows.
 """
 

@@ -34,7 +34,7 @@ _WORTH_A_MOVE = 0.01
 _WORTH_GUARDING = 0.001  # Smaller weights, with all their state, fit into the slack.
 
 _WINDOW_BYTES = 3 << 29  # Room to prefetch, to recompute a layer without a second fetch, and for gradients in transit.
-_LOOK_EVERY_S = 0.003  # A reading takes 30 µs.
+_LOOK_EVERY_S = 0.003  # A reading builds a dictionary of all the statistics, too slow for each fetch.
 
 
 class FixedPlanner:
