@@ -20,24 +20,13 @@ from lightning_zero3.partition.plane import HOST
 from lightning_zero3.partition.source import Home, Source
 from lightning_zero3.partition.tensor import wrap
 from lightning_zero3.partition.view import blank_like, flat_in_order_of
-from lightning_zero3.storage import host
+from lightning_zero3.storage.host import trim_heap
 
 _READ_AROUND_BYTES = 2 << 20  # A fault maps the neighbours too, up to a huge page.
-_WORTH_TRIMMING_BYTES = 1 << 20
 _IS_FILE_PAGE = np.uint64(1 << 61)  # In an entry of /proc/self/pagemap.
 
 _libc = ctypes.CDLL(None)
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-
-
-def trim_heap(nbytes: int) -> None:
-    """Call between two tensors of about `nbytes`.
-
-    Small allocations between their copies keep glibc from using a freed one's place again. Loading a checkpoint of
-    4.8 GB left over 1 GB of such holes resident.
-    """
-    if nbytes >= _WORTH_TRIMMING_BYTES:
-        host.return_freed_memory()
 
 
 class MappedPages(TorchFunctionMode):

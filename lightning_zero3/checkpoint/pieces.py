@@ -14,11 +14,11 @@ from torch import Tensor
 from lightning_zero3.checkpoint import extension
 from lightning_zero3.checkpoint.files import INDEX
 from lightning_zero3.checkpoint.nesting import map_tensors
-from lightning_zero3.checkpoint.pages import trim_heap
 from lightning_zero3.partition.plane import HOST
 from lightning_zero3.partition.source import Home, Source
 from lightning_zero3.partition.tensor import wrap
 from lightning_zero3.partition.view import shown_in
+from lightning_zero3.storage.host import trim_heap
 
 PIECES = "pieces.json"  # A record in the index's zip: for each placeholder, its pieces.
 _SMALL_BYTES = 1 << 20  # Smaller tensors are read at once, so that hooks get most buffers as ordinary tensors.

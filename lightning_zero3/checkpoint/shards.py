@@ -22,7 +22,6 @@ from lightning_zero3.checkpoint import archive, extension, files, folders
 from lightning_zero3.checkpoint.agreement import SAVING, Meet, failing_together
 from lightning_zero3.checkpoint.boxes import boxes_of
 from lightning_zero3.checkpoint.nesting import Place, identity, map_tensors, tensors_in
-from lightning_zero3.checkpoint.pages import trim_heap
 from lightning_zero3.checkpoint.pieces import PIECES, Piece
 from lightning_zero3.ops.master import Master
 from lightning_zero3.partition.chunk import InSlot
@@ -31,6 +30,7 @@ from lightning_zero3.partition.plane import HOST, Plane
 from lightning_zero3.partition.source import InPlane
 from lightning_zero3.partition.tensor import ShardedTensor
 from lightning_zero3.partition.view import blank_like, flat_in_order_of, is_whole, values_of
+from lightning_zero3.storage.host import trim_heap
 from lightning_zero3.storage.tiers import TILE_NUMEL
 from lightning_zero3.torch_private import loading
 

@@ -40,7 +40,7 @@ class _Attempt:
     def equals(self, update: Update) -> bool:
         return (
             update.pieces == self.update.pieces
-            and [update.gradient, *update.written] == list(self.basis)
+            and update.planes == list(self.basis)
             and all(plane.shard is shard and plane.ticket == ticket for plane, (shard, ticket) in self.basis.items())
             and all(plane.spare and plane.spare.memory is result for plane, result in self.results.items())
         )
@@ -124,7 +124,7 @@ class EarlyUpdates:
 
     def _possible_update(self, chunk: Chunk, factors: Factors) -> Update | None:
         update = self._foresee(chunk, factors)
-        on_host = update is not None and all(plane.tier is Tier.HOST for plane in (update.gradient, *update.written))
+        on_host = update is not None and update.is_all_in(Tier.HOST)
         return update if on_host and self._partitioner.kernels.native(chunk.dtype) else None
 
     def _on_gradient(self, chunk: Chunk) -> None:
@@ -136,7 +136,7 @@ class EarlyUpdates:
             return
         if (update := self._possible_update(chunk, self._guess)) is None:
             return
-        planes = [update.gradient, *update.written]
+        planes = update.planes
         results = {plane: plane.spare.memory for plane in update.written if plane.spare and plane.spare.owner is self}
         if len(results) == len(update.written) and all(self._store.pipeline.reached(p.ticket) for p in planes):
             attempt = self._attempts[chunk] = _Attempt(update, {p: (p.memory, p.ticket) for p in planes}, results)

@@ -47,11 +47,10 @@ class LateState:
 
     def split(self, update: Update, is_pending: bool) -> None:
         """Have a chosen chunk's `update` leave its state to a second pass, if it can. Call before it starts."""
-        planes = [update.gradient, *update.written]
         update.leaves_state = (
             is_pending
             and bool(update.state)
-            and all(plane.tier is Tier.HOST for plane in planes)
+            and update.is_all_in(Tier.HOST)
             and not any(piece.step.l2 for piece in update.pieces)  # That makes the state depend on the old weight.
             and self._partitioner.kernels.native(update.chunk.dtype) is not None
         )

@@ -42,10 +42,10 @@ class Routes:
 
     def submit(self, update: Update) -> None:
         """Start an update. Collective, and only after `Store.begin_change`."""
-        planes = [update.gradient, *update.written]
+        planes = update.planes
         for plane in planes:  # Only the CPU's route queues behind earlier jobs by itself.
             plane.wait()
-        if all(plane.tier is Tier.DEVICE for plane in planes):
+        if update.is_all_in(Tier.DEVICE):
             self._store.change_now(partial(self._run_on_device, update), update.written)
             return
         state_is_on_device = all(plane.tier is Tier.DEVICE for plane in update.state or [update.gradient])

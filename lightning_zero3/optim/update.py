@@ -16,6 +16,7 @@ from lightning_zero3.ops.rules import Step
 from lightning_zero3.partition.chunk import Chunk
 from lightning_zero3.partition.layout import Span
 from lightning_zero3.partition.plane import Plane
+from lightning_zero3.storage.tiers import Tier
 
 CPU_TURN_NUMEL = 1 << 25  # About 7 ms: long against the Python between turns, and short against a step.
 _MEMORY_S = 1.0
@@ -64,6 +65,13 @@ class Update:
     @property
     def written(self) -> list[Plane]:
         return [*self.chunk.planes, *self.state]
+
+    @property
+    def planes(self) -> list[Plane]:
+        return [self.gradient, *self.written]
+
+    def is_all_in(self, tier: Tier) -> bool:
+        return all(plane.tier is tier for plane in self.planes)
 
     def planes_of(self, piece: Piece) -> list[Plane]:
         return [self.gradient, *self.chunk.planes, *filter(None, piece.state)]

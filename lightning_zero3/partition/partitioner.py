@@ -29,7 +29,6 @@ from lightning_zero3.storage.conveyor import Conveyor
 from lightning_zero3.storage.tiers import Role, Tier
 from lightning_zero3.torch_private import compiler
 
-_WORTH_TRIMMING_BYTES = 1 << 20
 _MOST_TRANSIT_BYTES = 2 * 10**9
 _SMALL_COPIES_BYTES = 2 * 10**9  # Several ranks get whole copies back only if that is no strain on any machine.
 
@@ -196,8 +195,7 @@ class Partitioner:
         for (name, parameter), span in zip(members.items(), layout.spans, strict=True):
             home = InSlot(Slot(next(self._slot_numbers), name, chunk, span), self.cache)
             self.bound.append(BoundParameter(parameter, home, self.intake, self._hold))
-        if chunk.weight.nbytes > _WORTH_TRIMMING_BYTES:  # Or the model would be in memory twice until the last chunk.
-            host.return_freed_memory()
+        host.trim_heap(chunk.weight.nbytes)  # Or the model would be in memory twice until the last chunk.
         return chunk
 
     def _hold(self, loan: Tensor) -> None:

@@ -77,11 +77,8 @@ class Mover:
 
     def give_back(self, nbytes: int) -> bool:
         """Free that much of the device, as far as the host has room. Say whether anything moved."""
-        accumulators, freed_bytes, host_room = (
-            self._partitioner.accumulators,
-            0,
-            self._lower_room_bytes(self.host_room_bytes),
-        )
+        accumulators, freed_bytes = self._partitioner.accumulators, 0
+        host_room = self._lower_room_bytes(self.host_room_bytes)
         if self._store.team.size == 1:
             accumulators.drain()  # With several ranks that could wait for a peer, so busy gradients stay.
         for planes in reversed(self._by_merit().values()):

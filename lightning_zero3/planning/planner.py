@@ -138,9 +138,10 @@ class Planner(FixedPlanner):
         options = self.partitioner.options
         if options.state is not None or options.folders or options.route is not Route.AUTO:
             return 0
-        if self._mover.spare_bytes > self._mover.host_room_bytes * 2 // 3:  # The rest of the machine has grown.
+        room_bytes = self._mover.host_room_bytes  # It counts the spares, so dropping them leaves it as it is.
+        if self._mover.spare_bytes > room_bytes * 2 // 3:  # The rest of the machine has grown.
             self._store.drop_spares()
-        return self._mover.host_room_bytes // 2 - self._mover.spare_bytes
+        return room_bytes // 2 - self._mover.spare_bytes
 
     def close(self) -> None:
         self._guard.disarm()

@@ -19,6 +19,7 @@ from torch import Tensor
 
 _HUGE_PAGE_BYTES = 2 << 20
 _HEAP_LIMIT_BYTES = 31 << 20  # About where glibc stops using its heap, in which huge pages would waste memory.
+_WORTH_TRIMMING_BYTES = 1 << 20
 _ALIGNMENT_BYTES = 256
 _MFD_CLOEXEC = 1
 _MAP_FAILED = ctypes.c_void_p(-1).value
@@ -104,6 +105,16 @@ def return_freed_memory() -> None:
     """Hand the heap's free pages back to the system. glibc otherwise keeps the place of tensors that are gone."""
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)
+
+
+def trim_heap(nbytes: int) -> None:
+    """Call between two tensors of about `nbytes`.
+
+    Small allocations between their copies keep glibc from using a freed one's place again. Loading a checkpoint of
+    4.8 GB left over 1 GB of such holes resident.
+    """
+    if nbytes >= _WORTH_TRIMMING_BYTES:
+        return_freed_memory()
 
 
 class PageToucher:
