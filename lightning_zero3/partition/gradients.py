@@ -24,7 +24,7 @@ from lightning_zero3.partition.chunk import Chunk, Slot
 from lightning_zero3.partition.plane import Plane
 from lightning_zero3.partition.source import Home, Source
 from lightning_zero3.partition.store import Store
-from lightning_zero3.storage.staging import Shard, copy, staged, tiles_of
+from lightning_zero3.storage.staging import Shard, copy, map_tiles, staged, tiles_of
 from lightning_zero3.storage.streams import Transfer
 from lightning_zero3.storage.tiers import Role, Tier
 from lightning_zero3.storage.worker import Worker
@@ -160,14 +160,14 @@ class Accumulators:
         self._track(nbytes, self._worker.submit(job))
 
     def _accumulate(self, result: Sum, slot: Slot, piece: Tensor, scale: float, overwrite: bool, plane: Plane) -> None:
-        norms = []
-        for total_tile, tile in tiles_of([plane.shard[plane.piece(slot.span)[0].slice], piece]):
+        def add(total_tile: Shard, tile: Shard) -> Tensor | float:
             with (
                 staged([total_tile], None, write_back=True, read=not overwrite) as (total,),
                 staged([tile], total.device, write_back=False) as (values,),
             ):
-                norms.append(self._kernels.on(total.device, total.dtype).accumulate(total, values, scale, overwrite))
-        result.norm = math.hypot(*map(float, norms))
+                return self._kernels.on(total.device, total.dtype).accumulate(total, values, scale, overwrite)
+
+        result.norm = math.hypot(*map(float, map_tiles(add, [plane.shard[plane.piece(slot.span)[0].slice], piece])))
 
     def settle(self, slot: Slot) -> None:
         """Apply a pending scale and bound to the plane. Collective."""

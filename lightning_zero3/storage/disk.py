@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +16,8 @@ from lightning_zero3.ops.files import BLOCK_BYTES
 from lightning_zero3.storage import host, machine
 from lightning_zero3.storage.volume import Volume
 from lightning_zero3.storage.worker import finish_own_stream, prepare_thread
+
+T = TypeVar("T")
 
 _LANES = 6  # Each reads, computes and writes a tile in turn, so together they do all three at once.
 _TILES = 5 * _LANES + 4  # A gradient, a master's two planes and two moments for each lane, and some for other threads.
@@ -116,13 +119,14 @@ class Disk:
         with self._lock:
             self._free_tiles.append(memory)
 
-    def submit(self, job: Callable[[], object], is_fetch: bool = False) -> Future[None]:
+    def submit(self, job: Callable[[], T], is_fetch: bool = False) -> Future[T]:
         """Run `job` on one of several threads. The future is done only when its work on the device is too."""
 
-        def run() -> None:
+        def run() -> T:
             with torch.no_grad():
-                job()
+                result = job()
             finish_own_stream(self._device)
+            return result
 
         return self._lanes[is_fetch].submit(run)
 

@@ -1,7 +1,10 @@
 """Work on a shard, whichever tier it is in. With these, code above needs no branch for the disk."""
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import wait
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +13,7 @@ from lightning_zero3.storage.disk import Extent
 from lightning_zero3.storage.tiers import TILE_NUMEL
 
 Shard = Tensor | Extent  # Flat.
+T = TypeVar("T")
 
 
 def tiles_of(shards: Sequence[Shard]) -> Iterator[list[Shard]]:
@@ -17,6 +21,16 @@ def tiles_of(shards: Sequence[Shard]) -> Iterator[list[Shard]]:
     on_disk = (shard.disk.tile_bytes // shard.dtype.itemsize for shard in shards if isinstance(shard, Extent))
     numel = min([TILE_NUMEL, *on_disk])
     return ([shard[start : start + numel] for shard in shards] for start in range(0, len(shards[0]), numel))
+
+
+def map_tiles(job: Callable[..., T], shards: Sequence[Shard]) -> list[T]:
+    """`job(*tiles)` for each of `tiles_of(shards)`. Several run at once if that keeps a disk busy."""
+    disk = next((shard.disk for shard in shards if isinstance(shard, Extent)), None)
+    if disk is None:
+        return [job(*tiles) for tiles in tiles_of(shards)]
+    jobs = [disk.submit(partial(job, *tiles)) for tiles in tiles_of(shards)]
+    wait(jobs)  # Even if one fails: the others still use the caller's memory.
+    return [each.result() for each in jobs]
 
 
 def copy(target: Shard, source: Shard) -> None:
