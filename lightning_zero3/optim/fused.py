@@ -30,7 +30,7 @@ from lightning_zero3.storage.tiers import Tier
 
 Order = dict[int, int]  # The position of each chunk's index.
 
-_TELL_RATES_AT_STEP = 4
+_TELL_RATES_AT_STEP = 5  # After the first trial of streaming.
 _HEAD_START_CHUNKS = 3  # They keep the CPU busy while the device's updates are launched.
 
 
@@ -89,6 +89,7 @@ class FusedStep:
             self._by_chunk.setdefault(member.bound.slot.chunk, []).append(member)
         self._early.stop()
         with self._planner.step(self._promises(groups, members)):
+            self._routes.begin_step()
             for chunk in self._in_order(self._by_chunk, position):
                 self._update(chunk, groups, chunk.index in late)
             self._late.submit(list(late))
@@ -221,9 +222,10 @@ class FusedStep:
         self._early.end_step(list(self._by_chunk), (total.scale, total.bound), spare_bytes)
         self._steps += 1
         if self._steps == _TELL_RATES_AT_STEP and cpu.numel and streamed.numel:
+            more = f"at {streamed.per_second / 1e9:.1f} more" if self._routes.trial.pays else "no faster if some is"
             self._planner.tell(
                 f"lightning-zero3 updates offloaded state at {cpu.per_second / 1e9:.1f} G parameters a second on the "
-                f"CPU, and at {streamed.per_second / 1e9:.1f} more streamed through the device."
+                f"CPU, and {more} streamed through the device."
             )
 
 

@@ -4,6 +4,7 @@ Note [Sharing the backlog]
 The CPU and the conveyor work off one backlog of offloaded chunks, in the order of the next forward pass. The CPU takes
 from the front. The conveyor takes tiles from just far enough behind that they are back when the CPU gets there, by
 the rates measured so far. So each does the share that its speed earns, and chunks still finish in order.
+The conveyor takes part only while a `Trial` finds that the two together beat the CPU alone.
 """
 
 import threading
@@ -20,6 +21,7 @@ from lightning_zero3.ops import reference
 from lightning_zero3.ops.kernels import KernelSet
 from lightning_zero3.ops.master import master_dtype
 from lightning_zero3.ops.native import NativeKernels
+from lightning_zero3.optim.trial import Cost, Trial
 from lightning_zero3.optim.update import CPU_TURN_NUMEL, Piece, Rate, Update
 from lightning_zero3.partition.partitioner import Partitioner
 from lightning_zero3.partition.placement import Route
@@ -38,7 +40,15 @@ class Routes:
         self._change = threading.Condition()  # Guards the backlog and its updates.
         self._failure: BaseException | None = None
         self.cpu, self.streamed = Rate(), Rate()
-        self.finished_at = self._last_return = 0.0
+        self.finished_at = self._last_return = self._began_at = 0.0
+        self.trial, self._streamable_numel = Trial(), 0
+
+    def begin_step(self) -> None:
+        now = time.perf_counter()
+        if self._streamable_numel:
+            update_s = (now if self._backlog else self.finished_at) - self._began_at
+            self.trial.end_step(Cost(update_s / self._streamable_numel, now - self._began_at))
+        self._began_at, self._streamable_numel = now, 0
 
     def submit(self, update: Update) -> None:
         """Start an update. Collective, and only after `Store.begin_change`."""
@@ -53,7 +63,10 @@ class Routes:
             self._submit_to_disk(update, self._store.device if state_is_on_device else HOST)
             return
         update.only_streamed = state_is_on_device or self._route is Route.STREAMED
-        streams = update.only_streamed or self._is_worth_streaming(update)
+        if not update.only_streamed and self._can_stream(update):
+            self._streamable_numel += update.chunk.layout.shard_numel
+            update.also_streamed = self.trial.streams
+        streams = update.only_streamed or update.also_streamed
         if streams:
             self._partitioner.conveyor.prepare(self._partitioner.conveyor_bytes)
         with self._change:
@@ -80,7 +93,7 @@ class Routes:
 
         self._store.submit(finish, update.written, update.chunk.layout.whole, [update.gradient])
 
-    def _is_worth_streaming(self, update: Update) -> bool:
+    def _can_stream(self, update: Update) -> bool:
         partitioner = self._partitioner
         return (
             self._route is Route.AUTO
@@ -157,7 +170,7 @@ class Routes:
                 tile_numel = self._partitioner.conveyor.tile_numel(max(away_bytes, 1))
                 ahead_numel += sum(piece.span.numel for piece in update.pieces)
                 is_far_enough = ahead_numel > tile_numel * (1 + LANES * min(speed_ratio, 4))
-                if update.only_streamed or (is_far_enough and self._is_worth_streaming(update)):
+                if update.only_streamed or (is_far_enough and update.also_streamed):
                     update.under_way += 1
                     return self._load(update, update.take(tile_numel, from_back=True))
         return None

@@ -60,6 +60,7 @@ class Update:
     pieces: deque[Piece]  # Those that no route has taken yet.
     under_way: int = 0  # Tiles on the conveyor.
     only_streamed: bool = False
+    also_streamed: bool = False
     leaves_state: bool = False  # To a second pass. See late.py.
 
     @property

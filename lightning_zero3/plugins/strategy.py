@@ -56,7 +56,7 @@ class Zero3Strategy(DDPStrategy):
         fetch: How a rank gets the shards of the others: "shared" memory, "all_gather", or "auto" for shared
             wherever that is possible.
         update_route: Where offloaded state is updated: on the "cpu", "streamed" through the device, or "auto" for
-            both at once, each as fast as it can.
+            both at once if that is faster.
         state_dict_type: "full" for one ordinary checkpoint file, or "sharded" for a folder in which each rank writes
             its own shards. Either is recognised on loading.
         exclude_frozen_parameters: Leave parameters that were never trained out of checkpoints, as for LoRA. The

@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -129,6 +129,13 @@ class Disk:
             return result
 
         return self._lanes[is_fetch].submit(run)
+
+    def run_all(self, jobs: Sequence[Callable[[], T]]) -> list[T]:
+        """As if the calling thread ran them, but side by side."""
+        finish_own_stream(self._device)  # The lanes have streams of their own, which would not wait for its work.
+        futures = [self.submit(job) for job in jobs]
+        wait(futures)  # Even if one fails: the others still use the caller's memory.
+        return [future.result() for future in futures]
 
     def close(self, wait: bool) -> None:
         """End the threads and free the tiles. The arrays can still be read."""

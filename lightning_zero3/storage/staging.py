@@ -1,7 +1,6 @@
 """Work on a shard, whichever tier it is in. With these, code above needs no branch for the disk."""
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import wait
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TypeVar
@@ -25,12 +24,9 @@ def tiles_of(shards: Sequence[Shard]) -> Iterator[list[Shard]]:
 
 def map_tiles(job: Callable[..., T], shards: Sequence[Shard]) -> list[T]:
     """`job(*tiles)` for each of `tiles_of(shards)`. Several run at once if that keeps a disk busy."""
+    jobs = [partial(job, *tiles) for tiles in tiles_of(shards)]
     disk = next((shard.disk for shard in shards if isinstance(shard, Extent)), None)
-    if disk is None:
-        return [job(*tiles) for tiles in tiles_of(shards)]
-    jobs = [disk.submit(partial(job, *tiles)) for tiles in tiles_of(shards)]
-    wait(jobs)  # Even if one fails: the others still use the caller's memory.
-    return [each.result() for each in jobs]
+    return [each() for each in jobs] if disk is None else disk.run_all(jobs)
 
 
 def copy(target: Shard, source: Shard) -> None:

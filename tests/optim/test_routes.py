@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_zero3.optim import routes
+from lightning_zero3.optim import routes, trial
 from lightning_zero3.storage import conveyor
 from tests.optim.test_optimizers import OPTIMIZERS, Optimized
 from tests.oracle import DDP, OFFLOADED, ON_DEVICE, WIDTH, assert_same, observe, see
@@ -35,6 +35,7 @@ def _in_small_tiles(name, options, **settings):
         stack.enter_context(patch.object(routes.Routes, "__init__", construct))
         stack.enter_context(patch.multiple(routes, CPU_TURN_NUMEL=256, _LEAST_CONVEYOR_BYTES=0))
         stack.enter_context(patch.multiple(conveyor, _LEAST_LANE_BYTES=3000, _MOST_LANE_BYTES=3000))
+        stack.enter_context(patch.object(trial.Trial, "streams", True))
         seen = observe(partial(fit, name), options, delays=True, **settings)
     return seen, (made[0].cpu.numel > 0, made[0].streamed.numel > 0)
 
@@ -71,6 +72,26 @@ def test_all_routes_give_the_same_bits(ranks, name, precision):
 def test_several_ranks_share_their_backlogs(ranks, size, nodes):
     results = ranks(size, nodes).run(_in_small_tiles, "adam with l2", OFFLOADED)
     assert_same(ranks(size, nodes).run(observe, partial(fit, "adam with l2"), DDP), [seen for seen, _ in results])
+
+
+def _streamed_steps(cost_of, steps=200):
+    choice, streamed = trial.Trial(), []
+    for step in range(steps):
+        streamed += [step] * choice.streams
+        choice.end_step(trial.Cost(*cost_of(step, choice.streams)))
+    return streamed
+
+
+@pytest.mark.parametrize("streamed_cost", [(1.2, 1.2), (0.95, 0.99), (0.5, 1.1)])
+def test_streaming_that_does_not_pay_is_only_tried_and_ever_more_rarely(streamed_cost):
+    assert _streamed_steps(lambda _, streams: streamed_cost if streams else (1, 1)) == [2, 34, 98]
+
+
+def test_streaming_goes_on_for_as_long_as_it_pays():
+    def cost_of(step, streams):
+        return (1, 1) if not streams else (0.6, 0.8) if step < 50 else (1.2, 1.2)
+
+    assert _streamed_steps(cost_of) == [2, *range(4, 34), *range(35, 98), 99]
 
 
 def _with_a_broken_conveyor():
