@@ -11,12 +11,20 @@ from lightning_zero3.plugins import registration as _registration  # noqa: F401 
 
 if TYPE_CHECKING:
     from lightning_zero3.partition.foreign import gathered
+    from lightning_zero3.plugins.fabric import Zero3FabricStrategy
+    from lightning_zero3.plugins.monitor import Zero3Monitor
     from lightning_zero3.plugins.precision import Zero3Precision
     from lightning_zero3.plugins.strategy import Zero3Strategy
 
-__all__ = ["Zero3Precision", "Zero3Strategy", "gathered"]
+__all__ = ["Zero3FabricStrategy", "Zero3Monitor", "Zero3Precision", "Zero3Strategy", "gathered"]
 
-_HOMES = {"Zero3Precision": "plugins.precision", "Zero3Strategy": "plugins.strategy", "gathered": "partition.foreign"}
+_HOMES = {
+    "Zero3FabricStrategy": "plugins.fabric",
+    "Zero3Monitor": "plugins.monitor",
+    "Zero3Precision": "plugins.precision",
+    "Zero3Strategy": "plugins.strategy",
+    "gathered": "partition.foreign",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""`Zero3Strategy` and `Zero3Precision` for users who import `pytorch_lightning`.
+"""The public classes, for users who import `pytorch_lightning` or `lightning_fabric`.
 
 That package and `lightning.pytorch` are separate class trees, and each Trainer rejects the other's plugins. So the
 adapters that import Lightning are run a second time here, with those imports redirected. Each copy is a module with
@@ -11,7 +11,11 @@ from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from types import ModuleType
 from typing import Any
 
-__all__ = ["Zero3Precision", "Zero3Strategy"]
+__all__ = ["Zero3FabricStrategy", "Zero3Monitor", "Zero3Precision", "Zero3Strategy"]
+
+# Each comes after those that it imports.
+_ADAPTERS = ["precision", "launching", "spelling", "checkpoint_files", "checkpoints", "requeue", "averaging", "tuning"]
+_ADAPTERS += ["rate_finder", "strategy", "monitor", "fabric"]
 
 _redirections = {"lightning.pytorch": "pytorch_lightning", "lightning.fabric": "lightning_fabric"}
 
@@ -36,9 +40,9 @@ def _mirror(adapter: str) -> ModuleType:
     return module
 
 
-precision = _mirror("precision")
-checkpoints = _mirror("checkpoints")
-requeue = _mirror("requeue")
-strategy = _mirror("strategy")
-Zero3Precision = precision.Zero3Precision
-Zero3Strategy = strategy.Zero3Strategy
+_mirrors = {adapter: _mirror(adapter) for adapter in _ADAPTERS}
+globals().update(_mirrors)  # `lightning_zero3.pytorch_lightning.strategy` is how pickle and YAML name a class's home.
+Zero3FabricStrategy = _mirrors["fabric"].Zero3FabricStrategy
+Zero3Monitor = _mirrors["monitor"].Zero3Monitor
+Zero3Precision = _mirrors["precision"].Zero3Precision
+Zero3Strategy = _mirrors["strategy"].Zero3Strategy

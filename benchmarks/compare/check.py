@@ -50,7 +50,7 @@ class _Checked(zero3.Llama):
         return loss
 
     def details(self) -> dict[str, Any]:
-        details, masters = super().details(), self.trainer.strategy._all_masters()
+        details, masters = super().details(), self.trainer.strategy._engine.masters()
         ours = [_copy(masters[name], self.device) for name, _ in self.named_parameters()]
         return details | {"check": judge(self.job, ours, self._weights_by_step)}
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 KEY = "lightning_zero3"
-_FIRST_VERSION_WITH = {"masters": 1, "frozen": 2, "shards": 2}
+_FIRST_VERSION_WITH = {"masters": 1, "frozen": 2, "shards": 2, "rate": 2}
 VERSION = max(_FIRST_VERSION_WITH.values())
 
 

@@ -4,6 +4,7 @@ Whatever torch would load must pass. So where the user's own code takes part in 
 the judgement is left to torch.
 """
 
+import inspect
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -58,7 +59,8 @@ def check_optimizers(optimizers: Sequence[Optimizer], saved: Sequence[Any], modu
         )
     names = {id(parameter): name for name, parameter in module.named_parameters()}
     for number, (optimizer, state) in enumerate(zip(optimizers, saved, strict=False)):
-        is_stock = getattr(optimizer.load_state_dict, "__func__", None) is Optimizer.load_state_dict
+        load = inspect.unwrap(optimizer.load_state_dict, stop=inspect.ismethod)  # Under Fabric, we wrap it.
+        is_stock = getattr(load, "__func__", None) is Optimizer.load_state_dict
         if is_stock and not loading.edits_loaded_state(optimizer):
             for problem in _optimizer_problems(optimizer, state, names):
                 raise ValueError(

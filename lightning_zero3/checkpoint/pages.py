@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from lightning_zero3.checkpoint.nesting import map_tensors
 from lightning_zero3.partition.layout import Span, is_dense
 from lightning_zero3.partition.plane import HOST
 from lightning_zero3.partition.source import Home, Source
@@ -53,6 +54,19 @@ class MappedPages(TorchFunctionMode):
             return value
         home = _InMapping(flat_in_order_of(value, value), self)
         return wrap(Source("a tensor of the checkpoint", value.numel(), home), blank_like(value), HOST)
+
+    def lazy_state(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """An optimizer's state dict. What is nested deeper, such as LBFGS's history, would be kept, so is copied."""
+
+        def lazy(entries: Any) -> Any:
+            if not isinstance(entries, dict):
+                return map_tensors(Tensor.clone, entries)
+            return {
+                key: self.lazily(value) if isinstance(value, Tensor) else map_tensors(Tensor.clone, value)
+                for key, value in entries.items()
+            }
+
+        return saved | {"state": {key: lazy(own) for key, own in saved["state"].items()}} if "state" in saved else saved
 
     def release(self, value: Any) -> None:
         if (span := self._around(value)) is None:

@@ -3,7 +3,7 @@
 import json
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -48,7 +48,7 @@ def verify(folder: str, table: list[list[Piece]], share: slice) -> None:
 
 
 def assemble(
-    checkpoint: dict[str, Any], folder: str, table: list[list[Piece]], lazy_keys: tuple[str, ...]
+    checkpoint: dict[str, Any], folder: str, table: list[list[Piece]], lazy_keys: Collection[str]
 ) -> dict[str, Any]:
     """Replace each placeholder. Under `lazy_keys`, a large tensor's values stay in the files until they are read."""
     ours = dict(checkpoint[extension.KEY])

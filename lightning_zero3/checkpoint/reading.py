@@ -7,7 +7,7 @@ import struct
 import uuid
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from pathlib import Path
@@ -21,12 +21,17 @@ from lightning_zero3.checkpoint.agreement import Meet, alone, failing_together
 
 LOADING = "the loading of a checkpoint"
 _READ_BYTES = 1 << 22
-_COPIED_ON_RESTORE = ("state_dict", "optimizer_states", extension.KEY)  # The rest may be kept, so must not be mapped.
+TRAINERS_PARTS = ("state_dict", "optimizer_states", extension.KEY)
 _PICKLE_START = b"\x80"  # Of what `torch.save` wrote before it wrote zips.
 
 
-def load(path: str | Path, weights_only: bool | None, meet: Meet = alone) -> dict[str, Any]:
-    """The large parts of a local checkpoint stay on disk until they are read. Collective."""
+def load(
+    path: str | Path, weights_only: bool | None, meet: Meet = alone, restored: Collection[str] | None = TRAINERS_PARTS
+) -> dict[str, Any]:
+    """Of a local checkpoint, the `restored` entries, or all for None, stay on disk until they are read. Collective.
+
+    The rest may be kept, so it must not depend on the file.
+    """
     share = _share_of_checks(path, meet)
     with failing_together(meet, LOADING):
         folder = str(files.local_path(path) or path) if is_folder(path) else None
@@ -34,11 +39,18 @@ def load(path: str | Path, weights_only: bool | None, meet: Meet = alone) -> dic
         is_zip = _verify(index, share)
     with failing_together(meet, LOADING):
         checkpoint = _unpickle(index, weights_only, is_zip)
+        restored = list(checkpoint) if restored is None else restored
+        if is_zip and files.local_path(index) is not None:
+            placeholders = {
+                id(tensor): tensor for tensor in extension.part(checkpoint, "shards").get("placeholders", ())
+            }
+            kept = {key: value for key, value in checkpoint.items() if key not in restored}
+            checkpoint.update(deepcopy(kept, placeholders))
         if folder is not None:
             with _as_damage(path):
                 table = pieces.listed_in(folder)
                 pieces.verify(folder, table, share)
-                checkpoint = pieces.assemble(checkpoint, folder, table, _COPIED_ON_RESTORE)
+                checkpoint = pieces.assemble(checkpoint, folder, table, restored)
         elif extension.part(checkpoint, "shards"):
             raise ValueError(f"{path} is only the index of a sharded checkpoint. Give the path of its folder.")
     return checkpoint
@@ -100,10 +112,6 @@ def _unpickle(path: str | Path, weights_only: bool | None, is_zip: bool) -> dict
     if not isinstance(checkpoint, dict):
         raise ValueError(f"{path} is not a checkpoint: it holds a {type(checkpoint).__name__}, not a dictionary.")
     extension.check_version(checkpoint, path)
-    if local is not None:
-        placeholders = {id(tensor): tensor for tensor in extension.part(checkpoint, "shards").get("placeholders", ())}
-        kept = {key: value for key, value in checkpoint.items() if key not in _COPIED_ON_RESTORE}
-        checkpoint.update(deepcopy(kept, placeholders))
     return checkpoint
 
 

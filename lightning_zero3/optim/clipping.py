@@ -10,18 +10,28 @@ from lightning_zero3.partition.chunk import Slot
 from lightning_zero3.partition.partitioner import Partitioner, binding_of
 
 
-def clip_by_norm(partitioner: Partitioner, parameters: Iterable[Tensor], limit: float) -> None:
+def total_norm(partitioner: Partitioner, parameters: Iterable[Tensor]) -> float:
+    """The 2-norm of their gradients. Collective."""
+    return _norm(partitioner, *_gradients(partitioner, parameters))
+
+
+def clip_by_norm(
+    partitioner: Partitioner, parameters: Iterable[Tensor], limit: float, error_if_nonfinite: bool = False
+) -> float:
     """As `torch.nn.utils.clip_grad_norm_`. Collective."""
     slots, plain = _gradients(partitioner, parameters)
-    norm = partitioner.accumulators.norm(slots)
-    if plain:
-        norm = math.hypot(norm, float(torch.nn.utils.get_total_norm(plain)))
+    norm = _norm(partitioner, slots, plain)
+    if error_if_nonfinite and not math.isfinite(norm):
+        raise RuntimeError(
+            "The gradients' norm is non-finite. To clip them all the same, set `error_if_nonfinite=False`."
+        )
     factor = limit / (norm + 1e-6)
     if not factor >= 1:  # A NaN spreads to every gradient, as it does in torch.
         for slot in slots:
             partitioner.accumulators.sums[slot].multiply(factor)
         for gradient in plain:
             gradient.detach().mul_(factor)
+    return norm
 
 
 def clip_by_value(partitioner: Partitioner, parameters: Iterable[Tensor], limit: float) -> None:
@@ -32,6 +42,10 @@ def clip_by_value(partitioner: Partitioner, parameters: Iterable[Tensor], limit:
         total.bound = min(total.bound, limit)
     for gradient in plain:
         gradient.detach().clamp_(-limit, limit)
+
+
+def _norm(partitioner: Partitioner, slots: list[Slot], plain: list[Tensor]) -> float:
+    return math.hypot(partitioner.accumulators.norm(slots), float(torch.nn.utils.get_total_norm(plain)) if plain else 0)
 
 
 def _gradients(partitioner: Partitioner, parameters: Iterable[Tensor]) -> tuple[list[Slot], list[Tensor]]:

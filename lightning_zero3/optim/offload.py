@@ -6,7 +6,7 @@ closure, and hides their gradients; the optimizer then finds only the others to 
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import wraps
 from types import MethodType
 from typing import Any
@@ -47,6 +47,7 @@ class OffloadOptimizer:
         self._hook = optimizer.register_step_post_hook(self._after_own_step) if self._fused else None
         if self._hook is not None:
             torch_private.run_step_hook_first(optimizer, self._hook)
+        self._own_load, self._serves_loading = optimizer.load_state_dict, False
         self._take_over_state()
 
     def needs(self, sums_gradients: bool) -> Counter[Role]:
@@ -84,15 +85,22 @@ class OffloadOptimizer:
                 for number, entries in state_dict["state"].items()
             }
             state_dict = state_dict | {"state": state}
-        with self._showing_masters():
-            self.optimizer.load_state_dict(state_dict)
+        with unfused.showing_masters(self._bound()):
+            self._own_load(state_dict)
         self._take_over_state()
+
+    def serve_loading(self) -> None:
+        """Take over the optimizer's `load_state_dict` too, for programs that call it themselves."""
+        load = wraps(self._own_load)(lambda state_dict: self.load_state_dict(state_dict))
+        self.optimizer.load_state_dict, self._serves_loading = load, True  # type: ignore[method-assign]
 
     def detach(self) -> None:
         """Give the optimizer its own step back. Its state stays sharded, and shows the host as its device."""
         if self._fused is not None and self._hook is not None:
             self._fused.close()
             self._hook.remove()
+        if self._serves_loading:
+            del self.optimizer.load_state_dict
         if vars(self.optimizer).get("step") is self._step_method:  # Otherwise it was wrapped again, and stays idle.
             del self.optimizer.step
             if self._overridden_step is not None:
@@ -141,22 +149,13 @@ class OffloadOptimizer:
     def _enter_own_step(self) -> None:
         self._stepped_by_itself = True
         unfused.shard_state(self._partitioner, self.optimizer, self._bound())  # The user may have loaded some.
-        self._own_step_context.enter_context(self._showing_masters())
+        self._own_step_context.enter_context(unfused.showing_masters(self._bound()))
         self._own_step_context.enter_context(unfused.sharding_new_state(self._partitioner))
         self._own_step_context.enter_context(refusing_pointers())
 
     def _after_own_step(self, *_: Any) -> None:
         self._own_step_context.close()
         self._partitioner.intake.hidden.clear()
-
-    @contextmanager
-    def _showing_masters(self) -> Iterator[None]:
-        bound = self._bound()
-        unfused.show_masters(bound, True)
-        try:
-            yield
-        finally:
-            unfused.show_masters(bound, False)
 
     def _take_over_state(self) -> None:
         if self._fused is not None:

@@ -10,7 +10,7 @@ The conveyor takes part only while a `Trial` finds that the two together beat th
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
 
@@ -29,6 +29,7 @@ from lightning_zero3.partition.plane import HOST
 from lightning_zero3.storage.conveyor import LANES, Cargo, Load
 from lightning_zero3.storage.staging import Shard, staged, tiles_of
 from lightning_zero3.storage.tiers import Tier
+from lightning_zero3.storage.waits import Cause
 
 _LEAST_CONVEYOR_BYTES = 32 << 20  # With smaller tiles, streaming takes more Python than it is worth.
 
@@ -71,7 +72,7 @@ class Routes:
             self._partitioner.conveyor.prepare(self._partitioner.conveyor_bytes)
         with self._change:
             self._backlog.append(update)
-        self._store.submit(partial(self._finish, update), update.written, update.chunk.layout.whole, [update.gradient])
+        self._queue(partial(self._finish, update), update, Cause.PCIE if update.only_streamed else Cause.CPU)
         if streams:
             self._partitioner.conveyor.run(self._next_load, self._must_yield).add_done_callback(self._note_failure)
 
@@ -91,7 +92,10 @@ class Routes:
                     job.result()
             self.finished_at = time.perf_counter()
 
-        self._store.submit(finish, update.written, update.chunk.layout.whole, [update.gradient])
+        self._queue(finish, update, Cause.DISK)
+
+    def _queue(self, job: Callable[[], None], update: Update, cause: Cause) -> None:
+        self._store.submit(job, update.written, update.chunk.layout.whole, [update.gradient], cause)
 
     def _can_stream(self, update: Update) -> bool:
         partitioner = self._partitioner

@@ -4,7 +4,7 @@ Every rank runs the whole step, and each write goes through to the shards. 16-bi
 masters meanwhile, since `p.copy_(p - small)` in 16 bits would lose the update.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -55,7 +55,16 @@ def is_per_element(value: object, parameter: Tensor) -> bool:
     return isinstance(value, Tensor) and value.ndim > 0 and value.shape == parameter.shape and not value.is_sparse
 
 
-def show_masters(bound: Iterable[BoundParameter], shown: bool) -> None:
+@contextmanager
+def showing_masters(bound: Sequence[BoundParameter]) -> Iterator[None]:
+    _show_masters(bound, True)
+    try:
+        yield
+    finally:
+        _show_masters(bound, False)
+
+
+def _show_masters(bound: Iterable[BoundParameter], shown: bool) -> None:
     for item in bound:
         # A gradient that is part of a graph is an ordinary 16-bit tensor, which its parameter has to match.
         wanted = shown and plain_gradient(item.parameter) is None

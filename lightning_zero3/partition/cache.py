@@ -38,6 +38,7 @@ class DeviceCache:
         self._last: Plane | None = None
         self.limit_bytes = 0
         self.nbytes = 0
+        self.hits = self.misses = 0  # Whether a chunk that has to be fetched was here, or on its way, at its turn.
         self.on_read: Callable[[], None] = lambda: None
         store.on_change = self.drop
 
@@ -65,6 +66,8 @@ class DeviceCache:
         """`span` of a plane, on the device. It must not be written."""
         self._seen[plane] = None
         self.on_read()
+        if plane is not self._last and not plane.is_resident:
+            self.hits, self.misses = self.hits + (plane in self._copies), self.misses + (plane not in self._copies)
         if plane.is_resident or plane.nbytes > self.limit_bytes:
             values = plane.fetch(span, self._store.device).wait()
         else:

@@ -27,6 +27,7 @@ from lightning_zero3.partition.store import Store
 from lightning_zero3.storage.staging import Shard, copy, map_tiles, staged, tiles_of
 from lightning_zero3.storage.streams import Transfer
 from lightning_zero3.storage.tiers import Role, Tier
+from lightning_zero3.storage.waits import Cause, waiting_for
 from lightning_zero3.storage.worker import Worker
 
 
@@ -222,8 +223,10 @@ class Accumulators:
                 if self.transit_bytes <= self.transit_limit_bytes:
                     break
                 self._store.team.step_away()
-                if isinstance(work, Future) and patience_s is not None and not wait([work], patience_s).done:
-                    return False
+                if isinstance(work, Future) and patience_s is not None:
+                    with waiting_for(self._cause):
+                        if not wait([work], patience_s).done:
+                            return False
             self._finish_oldest()
         return True
 
@@ -243,6 +246,13 @@ class Accumulators:
             self.planes.clear()
         self._worker.close(wait=together)
 
+    @property
+    def _cause(self) -> Cause:
+        """What most likely holds the worker up."""
+        if self._store.ledger.used[Tier.DISK][Role.GRADIENTS]:
+            return Cause.DISK
+        return Cause.RANKS if self._store.team.size > 1 else Cause.CPU
+
     def _track(self, nbytes: int, work: Transfer | Future[None]) -> None:
         self._in_transit.append((nbytes, work))
         self.transit_bytes += nbytes
@@ -254,7 +264,8 @@ class Accumulators:
         else:
             if not work.done():
                 self._store.team.step_away()
-            self._store.team.watch.result(work, "the reduction of the gradients")
+            with waiting_for(self._cause):
+                self._store.team.watch.result(work, "the reduction of the gradients")
         self._in_transit.popleft()
         self.transit_bytes -= nbytes
 

@@ -112,14 +112,6 @@ class Partitioner:
         """Call before gradients are used together. Collective."""
         self.intake.collect(self._still_bound())
 
-    def masters(self) -> dict[str, ShardedTensor]:
-        """By name, the fp32 values behind the 16-bit parameters that have any."""
-        return {
-            name: wrap(bound.parameter.zero3_source, blank_like(parameter, torch.float32), HOST)
-            for name, parameter in self.module.named_parameters()
-            if (bound := binding_of(parameter)) and parameter.dtype in REST_DTYPE and not bound.slot.chunk.lacks_master
-        }
-
     def close(self, together: bool) -> None:
         """Leave the module usable on the host. Unless the ranks close `together`, nothing is exchanged or awaited."""
         bound, self.bound = self._still_bound(), []
@@ -209,6 +201,15 @@ def binding_of(parameter: Tensor) -> BoundParameter | None:
 
 def bindings_of(parameters: Iterable[Tensor]) -> Sequence[BoundParameter]:
     return [bound for parameter in parameters if (bound := binding_of(parameter)) is not None]
+
+
+def masters_of(module: nn.Module) -> dict[str, ShardedTensor]:
+    """By name, the fp32 values behind the 16-bit parameters that have any."""
+    return {
+        name: wrap(bound.parameter.zero3_source, blank_like(parameter, torch.float32), HOST)
+        for name, parameter in module.named_parameters()
+        if (bound := binding_of(parameter)) and parameter.dtype in REST_DTYPE and not bound.slot.chunk.lacks_master
+    }
 
 
 def _updating_devices(options: Options, device: torch.device) -> set[torch.device]:

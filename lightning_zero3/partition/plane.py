@@ -3,6 +3,7 @@
 A reader need not know which tier a plane is in, or whether other ranks' shards can be seen or must be asked for.
 """
 
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from lightning_zero3.partition.meetings import Request
 from lightning_zero3.storage.staging import Shard, copy
 from lightning_zero3.storage.streams import Transfer
 from lightning_zero3.storage.tiers import Receipt, Role, Tier
+from lightning_zero3.storage.waits import Cause, waiting_for
 
 if TYPE_CHECKING:
     from lightning_zero3.partition.store import Store
@@ -47,6 +49,7 @@ class Plane:
         self.dtype, self.role, self.bundle = dtype, role, bundle
         self.nbytes = layout.whole.numel * dtype.itemsize
         self.ticket = 0  # See Note [Tickets].
+        self.awaits = Cause.CPU  # What that job's speed depends on.
         self.spare: Spare | None = None
         self.tier: Tier
         self.receipt: Receipt
@@ -71,7 +74,8 @@ class Plane:
 
     def wait(self) -> None:
         self.store.check_process(self.name)
-        self.store.pipeline.wait(self.ticket, self.name)
+        with nullcontext() if self.store.pipeline.reached(self.ticket) else waiting_for(self.awaits):
+            self.store.pipeline.wait(self.ticket, self.name)
 
     def fetch(self, span: Span, device: torch.device) -> Transfer:
         """Start bringing `span` to `device`. Only a resident plane gives its own memory instead of a copy."""

@@ -24,6 +24,7 @@ from lightning_zero3.partition.team import Team
 from lightning_zero3.storage import machine
 from lightning_zero3.storage.staging import write_shards
 from lightning_zero3.storage.tiers import TILE_NUMEL, Role, Tier
+from lightning_zero3.storage.waits import Cause
 from lightning_zero3.storage.worker import use_own_stream
 
 _HOST_MARGIN_BYTES = 1 << 30  # Teardown leaves state on the device rather than take the last of the host.
@@ -113,12 +114,17 @@ class Store(Housing):
         """As `submit`, for planes on the device and work on its current stream, which orders this rank's reads."""
         launch()
         if self.team.size > 1:
-            self.submit(self.streams.mark(), written, written[0].layout.whole)
+            self.submit(self.streams.mark(), written, written[0].layout.whole, cause=Cause.RANKS)
         for plane in written:
             self.on_change(plane)
 
     def submit(
-        self, job: Callable[[], object], written: Iterable[Plane], span: Span, read: Iterable[Plane] = ()
+        self,
+        job: Callable[[], object],
+        written: Iterable[Plane],
+        span: Span,
+        read: Iterable[Plane] = (),
+        cause: Cause = Cause.CPU,
     ) -> int:
         """Queue a job that changes this rank's part of `span` in the `written` planes. See Note [Tickets]."""
         written = list(written)
@@ -132,7 +138,7 @@ class Store(Housing):
         for plane in written:
             self.on_change(plane)
         for plane in (*written, *read):
-            plane.ticket = ticket
+            plane.ticket, plane.awaits = ticket, cause
         return ticket
 
     def write(

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from lightning_zero3 import torch_private
 from lightning_zero3.partition.board import Board
+from lightning_zero3.storage.waits import Cause, waiting_for
 
 T = TypeVar("T")
 
@@ -30,7 +31,7 @@ class Watch:
     def wait(self, done: Callable[[float], bool], what: str) -> None:
         """Call `done`, which may block for the seconds that it is given, until it is true."""
         deadline = time.monotonic() + self._timeout_s
-        with torch_private.profiler_range(f"zero3::wait for {what}"):
+        with torch_private.profiler_range(f"zero3::wait for {what}"), waiting_for(Cause.RANKS):
             while not done(_CHECK_INTERVAL_S):
                 if (failure := self._failure_elsewhere()) and not done(0.001):
                     raise RuntimeError(f"Rank {self._rank} was waiting for {what}, but {failure}")

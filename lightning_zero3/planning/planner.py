@@ -44,6 +44,9 @@ class FixedPlanner:
         self.partitioner, self.tell = partitioner, tell
         self.has_device = partitioner.device.type != "cpu" or partitioner.placement.gauge is not None
 
+    def notice_weights(self) -> None:
+        """Call once a module has been sharded."""
+
     def batch(self, batch: Any, training: bool) -> AbstractContextManager[None]:
         """Around one of the module's steps."""
         return nullcontext()
@@ -77,13 +80,15 @@ class Planner(FixedPlanner):
         self._batches, self._accumulating = 0, False
         self._planned_for: tuple[int, bool] | None = None
         self._planned_room = self._told_bytes = -1
-        self._took_more = False
+        self._took_more, self._window_bytes = False, 0
+        partitioner.cache.on_read = self._look
 
-        weights = [bound.slot.chunk.weight for bound in partitioner.bound]
+    def notice_weights(self) -> None:
+        weights = [bound.slot.chunk.weight for bound in self.partitioner.bound]
         weight_bytes = sum(plane.nbytes for plane in set(weights))
         largest_bytes = max((plane.nbytes for plane in weights), default=0)
         self._window_bytes = min(_WINDOW_BYTES + 3 * largest_bytes, weight_bytes, self._capacity // 8)
-        partitioner.cache.on_read = self._look
+        self._guard.disarm()
         if weight_bytes > _WORTH_GUARDING * self._capacity:
             self._guard.arm()
 

@@ -4,12 +4,14 @@ import difflib
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import timedelta
 from decimal import Decimal
 from pathlib import Path
 from typing import TypeVar
+
+from torch.distributed import default_pg_timeout
 
 from lightning_zero3.partition.placement import Fetch, Options, Route
 from lightning_zero3.storage.tiers import Tier
@@ -17,6 +19,7 @@ from lightning_zero3.storage.tiers import Tier
 T = TypeVar("T")
 
 _TIERS = {"auto": None, "none": Tier.DEVICE, "cpu": Tier.HOST, "nvme": Tier.DISK}
+SWITCH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _UNITS = {"": 1, "b": 1} | {
     f"{prefix}{suffix}": base**power
     for power, prefix in enumerate("kmgt", start=1)
@@ -71,8 +74,26 @@ def read_choice(name: str, value: object, choices: Mapping[str, T]) -> T:
     text = value.strip().lower() if isinstance(value, str) else ""
     if text in choices:
         return choices[text]
-    nearest = "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(text[:40], choices, n=1))
+    nearest = did_you_mean(text, choices)
     raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}, but is {value!r}.{nearest}")
+
+
+def did_you_mean(text: str, choices: Iterable[str]) -> str:
+    matches = difflib.get_close_matches(text[:40].lower(), list(choices), n=1)
+    return "".join(f" Did you mean {match!r}?" for match in matches)
+
+
+def read_switch_or_name(name: str, value: object) -> bool | str:
+    text = str(value).strip()
+    if value is None or text.lower() in SWITCH:
+        return SWITCH.get(text.lower(), False)
+    if not isinstance(value, str) or not text.isidentifier():
+        raise ValueError(f"`{name}` must be true, false or the name of an attribute, but is {value!r}.")
+    return text
+
+
+def read_start_method(value: object) -> str:
+    return read_choice("start_method", value, {name: name for name in ("auto", "popen", "spawn", "fork", "forkserver")})
 
 
 def read_size(name: str, value: object) -> int:
@@ -89,6 +110,8 @@ def read_size(name: str, value: object) -> int:
 
 
 def read_timeout(value: object) -> timedelta:
+    if value is None:
+        return default_pg_timeout
     if isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value):
         value = timedelta(seconds=value)
     if not isinstance(value, timedelta) or value <= timedelta(0):

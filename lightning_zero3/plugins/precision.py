@@ -110,10 +110,6 @@ def converted(plugin: Precision, device_type: str | None) -> Zero3Precision:
     return plugin
 
 
-def autocast_dtype(plugin: Precision) -> torch.dtype | None:
-    return {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(plugin.precision)
-
-
 def connect(plugin: Precision, planner: FixedPlanner) -> None:
     assert isinstance(plugin, Zero3Precision)
     plugin._planner = planner

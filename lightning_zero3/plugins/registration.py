@@ -20,9 +20,11 @@ _NAMES = {
     "zero3_offload": ("auto", "ZeRO-3 with weights and optimizer state offloaded"),
     "zero3_offload_nvme": ("nvme", "ZeRO-3 with weights and optimizer state on disk"),
 }
-_PACKAGE_FOR = {
-    "lightning.pytorch.strategies": "lightning_zero3",
-    "pytorch_lightning.strategies": "lightning_zero3.pytorch_lightning",
+_CLASS_FOR = {
+    "lightning.pytorch.strategies": ("lightning_zero3", "Zero3Strategy"),
+    "lightning.fabric.strategies": ("lightning_zero3", "Zero3FabricStrategy"),
+    "pytorch_lightning.strategies": ("lightning_zero3.pytorch_lightning", "Zero3Strategy"),
+    "lightning_fabric.strategies": ("lightning_zero3.pytorch_lightning", "Zero3FabricStrategy"),
 }
 
 
@@ -30,10 +32,12 @@ def _register(strategies: ModuleType) -> None:
     def build(**options: Any) -> Any:
         from importlib import import_module
 
-        return import_module(_PACKAGE_FOR[strategies.__name__]).Zero3Strategy(**options)
+        package, class_name = _CLASS_FOR[strategies.__name__]
+        return getattr(import_module(package), class_name)(**options)
 
+    registry = strategies.STRATEGY_REGISTRY if "fabric" in strategies.__name__ else strategies.StrategyRegistry
     for name, (offload, description) in _NAMES.items():
-        strategies.StrategyRegistry.register(
+        registry.register(
             name, build, description, override=True, offload_parameters=offload, offload_optimizer=offload
         )
 
@@ -56,7 +60,7 @@ class _Finder:
     registers_lightning_zero3 = True  # By this mark the two copies of this file know each other's finder.
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in _PACKAGE_FOR:
+        if name not in _CLASS_FOR:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
@@ -68,5 +72,5 @@ class _Finder:
 
 if not any(hasattr(finder, "registers_lightning_zero3") for finder in sys.meta_path):
     sys.meta_path.insert(0, _Finder())
-    for _name in _PACKAGE_FOR.keys() & sys.modules.keys():
+    for _name in _CLASS_FOR.keys() & sys.modules.keys():
         _register(sys.modules[_name])

@@ -15,9 +15,9 @@ from lightning_zero3.planning.planner import FixedPlanner
 class Replica(nn.Module):
     """Tells the partitioner of each pass, and hands rank 0's buffers to the others exactly when DDP would."""
 
-    def __init__(self, planner: FixedPlanner, fitting: bool) -> None:
+    def __init__(self, module: nn.Module, planner: FixedPlanner, fitting: bool) -> None:
         super().__init__()
-        self.module = planner.partitioner.module
+        self.module = module
         self.training = self.module.training
         self._planner, self._partitioner, self.fitting = planner, planner.partitioner, fitting
         self._syncing = True

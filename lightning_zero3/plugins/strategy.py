@@ -1,17 +1,18 @@
 """The strategy: DDP's launchers, collectives and hook order, with the partitioner in the place of its wrapper."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.accelerators import Accelerator, CPUAccelerator, CUDAAccelerator
+from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, Precision
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.connectors import accelerator_connector
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.seed import isolate_rng
@@ -19,22 +20,19 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_zero3.checkpoint import masters
-from lightning_zero3.optim.offload import OffloadOptimizer
+from lightning_zero3.checkpoint import extension, masters
 from lightning_zero3.optim.unfused import sharding_new_state
-from lightning_zero3.partition.construction import sharding_as_built
-from lightning_zero3.partition.partitioner import Partitioner
-from lightning_zero3.partition.team import Team
-from lightning_zero3.partition.tensor import ShardedTensor
-from lightning_zero3.planning.planner import FixedPlanner, planner_for
-from lightning_zero3.planning.report import describe_disk
+from lightning_zero3.plugins.averaging import averages_off_the_device, shard_averages
 from lightning_zero3.plugins.checkpoints import Checkpoints
-from lightning_zero3.plugins.options import read_options, read_timeout, with_folders
-from lightning_zero3.plugins.precision import autocast_dtype, connect, converted
+from lightning_zero3.plugins.engine import Engine
+from lightning_zero3.plugins.launching import device_type_of, start_method_for
+from lightning_zero3.plugins.options import read_options, read_start_method, read_timeout
+from lightning_zero3.plugins.precision import connect, converted
+from lightning_zero3.plugins.rate_finder import RateFinder
 from lightning_zero3.plugins.replica import Replica
 from lightning_zero3.plugins.requeue import postpone_requeue, serve_requeue
-from lightning_zero3.storage import machine
-from lightning_zero3.storage.tiers import Role, Tier
+from lightning_zero3.plugins.spelling import naming_the_nearest
+from lightning_zero3.plugins.tuning import allow_tuner_on_one_device, batch_size_finder_allowed, check_finders
 
 T = TypeVar("T")
 
@@ -61,6 +59,10 @@ class Zero3Strategy(DDPStrategy):
             its own shards. Either is recognised on loading.
         exclude_frozen_parameters: Leave parameters that were never trained out of checkpoints, as for LoRA. The
             model that resumes must be built with the same ones.
+        auto_lr_find: Find the learning rate before training, and train with it. True sets the module's `lr` or
+            `learning_rate`; or give the name of the attribute.
+        start_method: How the ranks are started: "popen", "spawn", "fork", "forkserver", or "auto" for "popen" in a
+            script and "fork" in a notebook.
         timeout: The longest that any rank waits for another, as a timedelta or in seconds.
         process_group_backend: As for `DDPStrategy`: "nccl" on GPUs and "gloo" on the CPU unless set.
         accelerator: Normally left to the Trainer.
@@ -72,6 +74,7 @@ class Zero3Strategy(DDPStrategy):
 
     strategy_name = "zero3_offload"
 
+    @naming_the_nearest
     def __init__(
         self,
         *,
@@ -85,6 +88,8 @@ class Zero3Strategy(DDPStrategy):
         update_route: str = "auto",
         state_dict_type: str = "full",
         exclude_frozen_parameters: bool = False,
+        auto_lr_find: bool | str = False,
+        start_method: str = "auto",
         timeout: int | float | timedelta | None = None,
         process_group_backend: str | None = None,
         accelerator: Accelerator | None = None,
@@ -93,7 +98,7 @@ class Zero3Strategy(DDPStrategy):
         checkpoint_io: CheckpointIO | None = None,
         precision_plugin: Precision | None = None,
     ) -> None:
-        self._options = read_options(
+        options = read_options(
             offload_parameters,
             offload_optimizer,
             device_memory,
@@ -103,16 +108,10 @@ class Zero3Strategy(DDPStrategy):
             fetch,
             update_route,
         )
-        self._wait_limit = torch.distributed.default_pg_timeout if timeout is None else read_timeout(timeout)
-        self._partitioner: Partitioner | None = None
-        self._planner: FixedPlanner | None = None
-        self._offloaded: dict[int, OffloadOptimizer] = {}
-        self._masters: Mapping[str, Tensor] = {}  # Kept between runs, like the optimizers.
-        self._team: Team | None = None  # Kept too: what is left sharded may still be asked for.
-        self._failed = False
-        self._checkpoints = Checkpoints(
-            self, self._join_team, exclude_frozen_parameters, state_dict_type, self._wait_limit
-        )
+        self._engine = Engine(options, read_timeout(timeout), self._connect)
+        self._checkpoints = Checkpoints(self, self._engine, exclude_frozen_parameters, state_dict_type)
+        self._rate_finder, self._wanted_start = RateFinder(auto_lr_find), read_start_method(start_method)
+        self._callback_changes: ExitStack | None = None
         super().__init__(
             accelerator,
             parallel_devices,
@@ -120,18 +119,12 @@ class Zero3Strategy(DDPStrategy):
             checkpoint_io,
             precision_plugin,
             process_group_backend=process_group_backend,
-            timeout=self._wait_limit,
+            timeout=self._engine.timeout,
         )
 
     def memory_usage(self) -> dict[str, dict[str, int]]:
         """Bytes held while it runs, by use: on this rank's "device", and this machine's "host" or "disk"."""
-        if self._partitioner is None:
-            return {Tier.DEVICE.value: {}, Tier.HOST.value: {}}
-        used, tiers = self._partitioner.store.ledger.used, self._partitioner.store.ledger.tiers
-        usage = {tier.value: {role.value: used[tier][role] for role in Role if used[tier][role]} for tier in tiers}
-        if self._partitioner.cache.nbytes:
-            usage[Tier.DEVICE.value]["cached weights"] = self._partitioner.cache.nbytes
-        return usage
+        return self._engine.memory_usage()
 
     @property
     @override
@@ -141,7 +134,7 @@ class Zero3Strategy(DDPStrategy):
     @precision_plugin.setter
     def precision_plugin(self, plugin: Precision | None) -> None:
         # None must stay None: a default of ours would silently win over `Trainer(precision=...)`.
-        self._precision_plugin = plugin and converted(plugin, _device_type(self.accelerator))
+        self._precision_plugin = plugin and converted(plugin, device_type_of(self.accelerator))
 
     @property
     @override
@@ -154,48 +147,53 @@ class Zero3Strategy(DDPStrategy):
         self._attach_optimizers()
 
     @override
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        if self.lightning_module is not None:
+            trainer, changes = self.lightning_module.trainer, ExitStack()
+            self._callback_changes = changes
+            changes.enter_context(averages_off_the_device(trainer, self._engine))
+            changes.enter_context(batch_size_finder_allowed(trainer))
+
+    @override
     def setup(self, trainer: Trainer) -> None:
         assert self.accelerator is not None and self.model is not None
-        self._checkpoints.check_plugin()
+        engine, fitting = self._engine, trainer.state.fn == TrainerFn.FITTING
+        self._checkpoints.files.check_plugin()
+        check_finders(trainer, in_child_process=self._start_method != "popen")
+        finds_rate = fitting and self._rate_finder.is_due(trainer)
         self.accelerator.setup(trainer)
-        fitting = trainer.state.fn == TrainerFn.FITTING
         if fitting:
             self.optimizers, self.lr_scheduler_configs = [], []  # An earlier fit's state makes room for the new.
             if self._layer_sync:
                 self.model = self._layer_sync.apply(self.model)
-        self.precision_plugin.convert_module(self.model)
+        self.precision_plugin.convert_module(module := self.model)
 
-        autocast, options = autocast_dtype(self.precision_plugin), with_folders(self._options, trainer.default_root_dir)
-        partitioner = self._partitioner = Partitioner(
-            self.model, options, self._join_team(), self.root_device, autocast
-        )
-        if (disk := partitioner.store.disk) is not None:
-            rank_zero_info(describe_disk(disk.volume))
-        partitioner.adopt(everywhere=True)
-        self.model_to_device()  # Only buffers move: the parameters show that device already.
-        planner = self._planner = planner_for(partitioner, rank_zero_info, fitting)
+        precision, folder = self.precision_plugin.precision, trainer.default_root_dir
+        partitioner = engine.open(module, self.root_device, precision, folder, rank_zero_info)
+        shard_averages(trainer, partitioner)
+        planner = engine.shard(rank_zero_info, fitting)
         connect(self.precision_plugin, planner)
-        self.model = replica = Replica(planner, fitting)
+        self.model = replica = Replica(module, planner, fitting)
         replica.broadcast_buffers()
         self._checkpoints.note_first_values()
 
         if fitting:
-            masters.restore(partitioner.module, self._masters)
-            self._masters = {}
-            self.setup_optimizers(trainer)
-            sums = self.world_size > 1 or trainer.accumulate_grad_batches > 1
-            needs = sum((offloaded.needs(sums) for offloaded in self._offloaded.values()), Counter[Role]())
-            partitioner.store.require(Role.STATE, needs)
+            masters.restore(module, engine.kept_masters)
+            engine.kept_masters = {}
+            if finds_rate:
+                self._rate_finder.run(trainer, partial(self._build_optimizers, trainer))
+            self._build_optimizers(trainer)
         self.setup_precision_plugin()
 
     @override
     def setup_optimizers(self, trainer: Trainer) -> None:
-        with sharding_new_state(self._partitioner) if self._partitioner else nullcontext():
+        with sharding_new_state(self._engine.partitioner) if self._engine.partitioner else nullcontext():
             super().setup_optimizers(trainer)
 
     @override
     def optimizer_step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        if id(optimizer) not in self._offloaded:  # It was put into `trainer.optimizers` in place.
+        if id(optimizer) not in self._engine.offloaded:  # It was put into `trainer.optimizers` in place.
             self._attach_optimizers()
         self._checkpoints.note_what_is_trained()
         return super().optimizer_step(optimizer, *args, **kwargs)
@@ -211,8 +209,8 @@ class Zero3Strategy(DDPStrategy):
 
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        with self._checkpoints.in_the_foreground():
-            serve_requeue(self.cluster_environment, self._join_team)
+        with self._checkpoints.files.in_the_foreground():
+            serve_requeue(self.cluster_environment, self._engine.join_team)
 
     @contextmanager
     @override
@@ -223,41 +221,38 @@ class Zero3Strategy(DDPStrategy):
     @contextmanager
     @override
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        with super().tensor_init_context(empty_init), sharding_as_built(self._join_team, self._options.chunk_bytes):
+        # Before spawning or forking there are no ranks to shard over, and they are to get the model from us.
+        is_parent = self._start_method != "popen" and not torch.distributed.is_initialized()
+        with super().tensor_init_context(empty_init), nullcontext() if is_parent else self._engine.building():
             yield
 
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
-        self._meet("a barrier")
+        self._engine.before("a barrier")
         super().barrier(*args, **kwargs)
 
     @override
     def broadcast(self, obj: T, src: int = 0) -> T:
-        self._meet("a broadcast")
+        self._engine.before("a broadcast")
         return super().broadcast(obj, src)
 
     @override
     def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
         if isinstance(tensor, Tensor):
-            tensor = tensor.clone() if isinstance(tensor, ShardedTensor) else tensor
-            self._meet("a reduction", group)
+            tensor = self._engine.before("a reduction", tensor, group)
         return super().reduce(tensor, group, reduce_op)
 
     @override
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        tensor = tensor.clone() if isinstance(tensor, ShardedTensor) else tensor
-        self._meet("an all-gather", group)
-        return super().all_gather(tensor, group, sync_grads)
+        return super().all_gather(self._engine.before("an all-gather", tensor, group), group, sync_grads)
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
-        ledger = self._partitioner.store.ledger if self._partitioner else None
-        room_bytes = min(ledger.free(Tier.HOST), machine.free_host_bytes()) if ledger else None
-        self._checkpoints.save(checkpoint, self._all_masters(), filepath, storage_options, room_bytes)
+        self._checkpoints.save(extension.adding(checkpoint, "rate", self._rate_finder.found), filepath, storage_options)
 
     @override
     def remove_checkpoint(self, filepath: str | Path) -> None:
-        self._checkpoints.remove(filepath)
+        self._checkpoints.files.remove(filepath)
 
     @override
     def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
@@ -265,33 +260,27 @@ class Zero3Strategy(DDPStrategy):
 
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        assert self.lightning_module is not None
         self._checkpoints.restore_module(checkpoint, strict)
+        self._rate_finder.restore(self.lightning_module, extension.part(checkpoint, "rate"))
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        self._checkpoints.restore_optimizers(checkpoint, self._offloaded)
+        self._checkpoints.restore_optimizers(checkpoint)
 
     @override
     def on_exception(self, exception: BaseException) -> None:
-        self._failed = True
-        team, self._team = self._team, None
-        if team is not None:
-            team.give_up(exception)
+        self._engine.give_up(exception)
 
     @override
     def teardown(self) -> None:
-        self._checkpoints.finish_saving(quietly=self._failed)  # If it raises, Lightning calls us again.
-        together, self._failed = not self._failed or self.world_size == 1, False
-        planner, self._planner = self._planner, None
-        if planner is not None:
-            planner.close()
-        self._masters = self._all_masters()
-        partitioner, self._partitioner = self._partitioner, None
-        while self._offloaded:
-            self._offloaded.popitem()[1].detach()
-        if partitioner is not None:
-            self.model = partitioner.module
-            partitioner.close(together)
+        self._checkpoints.files.finish_saving(quietly=self._engine.has_failed)  # If it raises, we are called again.
+        changes, self._callback_changes = self._callback_changes, None
+        if changes is not None:
+            changes.close()
+        if isinstance(self.model, Replica):
+            self.model = self.model.module
+        self._engine.close()
         super().teardown()
 
     @classmethod
@@ -299,40 +288,27 @@ class Zero3Strategy(DDPStrategy):
     def register_strategies(cls, strategy_registry: Any) -> None:
         """Our names come from plugins/registration.py, and DDP's must not be registered for this class."""
 
-    def _join_team(self) -> Team:
-        if self._team is None:
-            if self.world_size > 1 and not torch.distributed.is_initialized():  # Inside `trainer.init_module()`.
-                assert self.launcher is not None
-                with isolate_rng():  # Connecting resets the seed, and a model is half built.
-                    self.launcher.launch(self.setup_environment)
-            self._team = Team(self.global_rank, self.world_size, self.node_rank, self._wait_limit)
-        return self._team
+    @override
+    def _configure_launcher(self) -> None:
+        method = start_method_for(self._wanted_start, self.world_size, accelerator_connector._IS_INTERACTIVE)
+        if method is not None:
+            self._start_method = method
+            super()._configure_launcher()
 
-    def _meet(self, collective: str, group: Any = None) -> None:
-        """Before Lightning's own collectives, in which a rank would not notice a failed peer or a lone writer."""
-        if self._team is not None and group in (None, torch.distributed.group.WORLD):
-            self._team.meet(f"{collective} of Lightning's")
+    def _connect(self) -> tuple[int, int, int]:
+        if self.world_size > 1 and not torch.distributed.is_initialized():  # Inside `trainer.init_module()`.
+            assert self.launcher is not None
+            with isolate_rng():  # Connecting resets the seed, and a model is half built.
+                self.launcher.launch(super().setup_environment)
+        return self.global_rank, self.world_size, self.node_rank
+
+    def _build_optimizers(self, trainer: Trainer) -> None:
+        self.setup_optimizers(trainer)
+        self._engine.require_room(self.optimizers, accumulating=trainer.accumulate_grad_batches > 1)
 
     def _attach_optimizers(self) -> None:
-        if self._planner is None or not isinstance(self.model, Replica) or not self.model.fitting:
-            return
-        present = {id(optimizer): optimizer for optimizer in self.optimizers}
-        for key in self._offloaded.keys() - present.keys():
-            self._offloaded.pop(key).detach()
-        for key, optimizer in present.items():
-            if key not in self._offloaded:
-                self._offloaded[key] = OffloadOptimizer(optimizer, self._planner)
-
-    def _all_masters(self) -> Mapping[str, Tensor]:
-        return {**self._masters, **(self._partitioner.masters() if self._partitioner else {})}
+        if self._engine.planner is not None and isinstance(self.model, Replica) and self.model.fitting:
+            self._engine.attach(self.optimizers)
 
 
-def _device_type(accelerator: Accelerator | None) -> str | None:
-    if accelerator is None:
-        return None
-    if not isinstance(accelerator, CPUAccelerator | CUDAAccelerator):
-        raise ValueError(
-            f"`Zero3Strategy` runs on CUDA and on the CPU, not with {type(accelerator).__name__}. "
-            'Pass `Trainer(accelerator="cuda")` or `"cpu"`.'
-        )
-    return "cuda" if isinstance(accelerator, CUDAAccelerator) else "cpu"
+allow_tuner_on_one_device(Zero3Strategy)

@@ -17,6 +17,7 @@ from torch import Tensor
 from lightning_zero3 import torch_private
 from lightning_zero3.storage.host import map_memory, return_freed_memory
 from lightning_zero3.storage.staging import Shard
+from lightning_zero3.storage.waits import Cause, Stopwatch, waiting_for
 
 # On the CPU, gradients come from glibc's heap, where small survivors keep the freed blocks from being
 # reused. Untrimmed, each rank's heap grew by a whole model.
@@ -30,6 +31,7 @@ class Transfer:
     source: Tensor | None = None  # Must not be freed or refilled until `done` has passed.
     done: torch.Event | None = None
     home: torch.Stream | None = None  # The stream whose memory the device's end is.
+    cause: Cause = Cause.PCIE
 
     def wait(self) -> Tensor:
         """Order the current stream after the copy. The host runs on."""
@@ -43,7 +45,9 @@ class Transfer:
     def settle(self) -> None:
         """Make it safe to reuse the memory of both ends."""
         if self.done is not None and self.home is not None:
-            self.home.wait_event(self.done)
+            if Stopwatch.running is None or not self.done.query():  # Timing what is over would only add its own cost.
+                with waiting_for(self.cause):
+                    self.home.wait_event(self.done)
             self.done = self.source = None
 
     def __del__(self) -> None:
@@ -58,7 +62,7 @@ class Loading(Transfer):
 
     def wait(self) -> Tensor:
         if self.job is not None:
-            with torch_private.profiler_range("zero3::wait for the disk"):
+            with torch_private.profiler_range("zero3::wait for the disk"), waiting_for(Cause.DISK):
                 self.job.result()
             self.job = None
         return super().wait()
@@ -107,11 +111,13 @@ class Streams:
     def arriving(self, result: Tensor, source: Tensor, wait: Callable[[], object]) -> Transfer:
         """A collective as a transfer. `wait` orders the current stream after it."""
         if self._inward is None:
-            wait()
+            with waiting_for(Cause.RANKS):
+                wait()
             return Transfer(result)
         with self._inward:
             wait()
-        return Transfer(result, source, self._inward.record_event(), torch.accelerator.current_stream(self.device))
+        home = torch.accelerator.current_stream(self.device)
+        return Transfer(result, source, self._inward.record_event(), home, Cause.RANKS)
 
     def mark(self) -> Callable[[], None]:
         """A function by which another thread can block until all compute and offloads queued so far have ended."""
@@ -125,7 +131,7 @@ class Streams:
     def drain(self, why: str) -> None:
         """Block until the device is idle, which is when host memory that it reads or writes may be touched."""
         if self.device.type == "cuda":
-            with torch_private.profiler_range(f"zero3::wait for the device, before {why}"):
+            with torch_private.profiler_range(f"zero3::wait for the device, before {why}"), waiting_for(Cause.PCIE):
                 torch.cuda.synchronize(self.device)
 
     def _note_copy(self, nbytes: int) -> None:

@@ -61,7 +61,7 @@ def fail_the_second_save(folder, form, epochs):
     class Counts(Resumable):
         def on_save_checkpoint(self, checkpoint):
             if self.current_epoch == 1:
-                self.trainer.strategy._checkpoints.finish_saving()  # The first is to succeed.
+                self.trainer.strategy._checkpoints.files.finish_saving()  # The first is to succeed.
             if self.current_epoch == 1 and self.global_rank == (form == "sharded"):
                 creating.side_effect = OSError(errno.ENOSPC, "No space left on device")
 

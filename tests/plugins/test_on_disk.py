@@ -154,7 +154,7 @@ class LosesItsDisk(Program):
 
     def on_before_optimizer_step(self, _):
         if self.global_step == 2 and self.global_rank == self.trainer.world_size - 1:
-            volume = self.trainer.strategy._partitioner.store.disk.volume
+            volume = self.trainer.strategy._engine.partitioner.store.disk.volume
             volume._queue = FailingQueue(volume._queue, self.fails_writes)
 
     def on_before_backward(self, loss):

@@ -24,7 +24,8 @@ def test_binary_units_and_zero():
 def test_choices_ignore_case_and_spaces():
     typed = Zero3Strategy(offload_parameters=" CPU", offload_optimizer="None", fetch="All_Gather", host_memory="Auto")
     assert (
-        typed._options == Zero3Strategy(offload_parameters="cpu", offload_optimizer="none", fetch="all_gather")._options
+        typed._engine.options
+        == Zero3Strategy(offload_parameters="cpu", offload_optimizer="none", fetch="all_gather")._engine.options
     )
 
 
@@ -66,7 +67,7 @@ def test_a_bad_option_is_refused_by_name(options, error, message):
 
 def test_the_disk_strategy_has_everything_on_disk():
     named = L.Trainer(strategy="zero3_offload_nvme").strategy
-    assert named._options == Zero3Strategy(offload_parameters="nvme", offload_optimizer=" NVMe")._options
+    assert named._engine.options == Zero3Strategy(offload_parameters="nvme", offload_optimizer=" NVMe")._engine.options
 
 
 def test_another_accelerator_is_refused():
@@ -96,4 +97,4 @@ def test_yaml_as_windows_saves_it_under_each_namespace(tmp_path, monkeypatch, na
     model = import_module(f"{namespace}.demos.boring_classes").BoringModel
     strategy = import_module(f"{namespace}.cli").LightningCLI(model, run=False).trainer.strategy
     assert type(strategy) is import_module(package).Zero3Strategy
-    assert strategy._options == Zero3Strategy(offload_optimizer="cpu", host_memory="40GB")._options
+    assert strategy._engine.options == Zero3Strategy(offload_optimizer="cpu", host_memory="40GB")._engine.options
