@@ -1,0 +1,13 @@
+"""The names that a plan takes. Nothing here imports torch, so that `--help` is quick."""
+
+PRECISIONS = {  # The dtype that a parameter shows, and the one that matrices are multiplied in.
+    "bf16-true": ("bfloat16", "bfloat16"),
+    "bf16-mixed": ("float32", "bfloat16"),
+    "16-true": ("float16", "float16"),
+    "16-mixed": ("float32", "float16"),
+    "32-true": ("float32", "float32"),
+    "64-true": ("float64", "float64"),
+}
+# The tensors of state that a fused optimizer keeps for each parameter.
+STATES = {"adamw": 2, "adam": 2, "sgd": 0, "sgd-momentum": 1, "adagrad": 1, "rmsprop": 1, "lion": 1}
+OFFLOADS = ("auto", "cpu", "nvme", "none")
