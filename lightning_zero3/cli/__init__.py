@@ -4,14 +4,14 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from lightning_zero3.cli import export
+from lightning_zero3.cli import export, plan, report
 
-_COMMANDS = {"export": export}
+_COMMANDS = {"report": report, "plan": plan, "export": export}
 _INTERRUPTED = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """The exit status: 0, or 1 after an error that is printed without a traceback. Bad usage exits with 2."""
+    """The subcommand's exit status, or 1 after an error, printed without a traceback. Bad usage exits with 2."""
     # An abbreviation that worked once would have to work for ever, whatever flags are added.
     parser = argparse.ArgumentParser(
         prog="lightning-zero3", description="Tools of lightning-zero3.", allow_abbrev=False
@@ -23,10 +23,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         )
     parsed = parser.parse_args(arguments)
     try:
-        _COMMANDS[parsed.command].run(parsed)
+        return _COMMANDS[parsed.command].run(parsed) or 0
     except (OSError, ValueError, RuntimeError, ImportError) as error:
         print(f"lightning-zero3 {parsed.command}: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return _INTERRUPTED
-    return 0

@@ -1,0 +1,216 @@
+"""`lightning-zero3 plan` reads what people type and save, and its advice holds."""
+
+import json
+import sys
+
+import pytest
+
+from benchmarks import plan_accuracy
+from lightning_zero3.cli import main
+
+CARD = ["--gpus=1", "--gpu-memory=24GB", "--host-memory=64GB"]
+H100 = {
+    "format": 1,
+    "gpus": [{"total_bytes": 85_017_493_504, "free_bytes": 84_400_000_000}],
+    "host": {"free_bytes": 131 * 10**9},
+    "disk": None,
+    "rates": {"cpu_update": 3.7e9},  # A slow host's, which is 1.5 times less than docs/performance.md gives.
+}
+
+
+def llama(hidden, intermediate, layers, key_value_heads):
+    return {
+        "model_type": "llama",
+        "hidden_size": hidden,
+        "intermediate_size": intermediate,
+        "num_hidden_layers": layers,
+        "num_key_value_heads": key_value_heads,
+    }
+
+
+SMALL, LARGE = llama(2048, 5632, 22, 4), llama(4096, 11008, 32, 32)
+
+
+def saved(path, document, encoding="utf-8"):
+    path.write_text(json.dumps(document, indent=1), encoding, newline="\r\n")
+    return path
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(*words):
+        status = main(["plan", *map(str, words), "--json"])
+        result = json.loads(capsys.readouterr().out)
+        assert status == (0 if result["fits"] else 3)
+        return result
+
+    return run
+
+
+@pytest.fixture
+def refusal(capsys):
+    def run(*words):
+        assert main(["plan", *map(str, words)]) == 1
+        output = capsys.readouterr()
+        assert not output.out
+        return output.err
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "seconds", "gpu_gb", "host_gb"),
+    [  # Measured on an H100, as in docs/performance.md.
+        (SMALL, "", 0.196, 25.1, 6.2),
+        (SMALL, "--offload cpu", 0.647, 12.2, 17.1),
+        (SMALL, "--tokens 16384 --precision bf16-mixed", 0.394, 63.1, 10.6),
+        (LARGE, "--activation-checkpointing", 0.949, 80.8, 28.7),
+        (LARGE, "--activation-checkpointing --offload cpu", 2.77, 10.2, 96.1),
+        (LARGE, "--activation-checkpointing --tokens 16384", 2.17, 78.9, 30.4),
+        (LARGE, "--activation-checkpointing --tokens 16384 --device-memory 12GB", 3.16, 22.4, 87.0),
+    ],
+)
+def test_it_agrees_with_an_h100(plan, tmp_path, config, flags, seconds, gpu_gb, host_gb):
+    saved(tmp_path / "config.json", config)
+    result = plan(tmp_path, "--machine", saved(tmp_path / "h100.json", H100), *flags.split())
+    assert result["step"]["seconds"] == pytest.approx(seconds, rel=0.25)
+    assert result["memory"]["device"]["peak_bytes"] == pytest.approx(gpu_gb * 1e9, rel=0.1)
+    assert result["memory"]["host"]["peak_bytes"] == pytest.approx(host_gb * 1e9, rel=0.1)
+    assert "cpu_update" not in result["step"]["assumed_rates"] and "gpu_copy" in result["step"]["assumed_rates"]
+
+
+@pytest.mark.parametrize(("seconds", "status", "verdict"), [(0.196, 0, "within"), (0.4, 1, "missed: step")])
+def test_the_accuracy_table_flags_a_miss(capsys, tmp_path, seconds, status, verdict):
+    record = {"row": "zero3_offload", "options": {}, "size": "1.1B", "precision": "bf16-true", "accumulation": 1}
+    record |= {"kind": "timing", "tokens": 4096, "warm_up": 2, "clip": 0.01, "earlier": [], "time": "", "status": "ok"}
+    record |= {"step_s": [seconds], "host_bytes": 6.2e9, "held_bytes": 0, "allocated_bytes": 25.1e9, "memory_usage": {}}
+    (records := tmp_path / "records.jsonl").write_text(json.dumps(record))
+    assert plan_accuracy.main([str(records), "--machine", str(saved(tmp_path / "h100.json", H100))]) == status
+    assert f"| {verdict} |" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("count", ["6.7B", "6.7 b", "67e8", "6,700,000,000", "6_700M", "6.7 billion"])
+def test_counts_and_sizes_are_read_as_typed(plan, count):
+    result = plan(count, "--gpu-memory", "80 GiB", "--host-memory=1e12", "--tokens=4,096", "--trainable=0.5 %")
+    assert result["model"]["parameters"] == 6_700_000_000
+    assert result["model"]["trained"] == pytest.approx(33_500_000, rel=1e-4)
+    assert result["memory"]["device"]["size_bytes"] == 80 * 2**30
+
+
+@pytest.mark.parametrize(
+    ("work", "expected"),
+    [
+        ("3B --tokens 16384", "--activation-checkpointing"),
+        ("7B --activation-checkpointing", "--nvme"),
+        ("2B --activation-checkpointing --offload none", "--offload auto"),
+        ("1B --tokens 500000 --sequence 500000", "--gpu-memory"),
+        ("40B --tokens 8192", "--host-memory 82GB --nvme"),
+    ],
+)
+def test_every_remedy_makes_it_fit(plan, work, expected):
+    result = plan(*work.split(), *CARD)
+    assert not result["fits"] and result["step"] is None
+    assert any(expected in remedy for remedy in result["remedies"])
+    assert all(plan(*work.split(), *CARD, *remedy.split())["fits"] for remedy in result["remedies"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "copies_of_weights"),
+    [("", 1), ("--offload nvme", 1), ("--gpus 4", 1), ("--gpus 2 --nodes 2", 2), ("--gpus 4 --offload nvme", 1)],
+)
+def test_every_byte_is_in_one_place(plan, flags, copies_of_weights):
+    result = plan("10B", *CARD, "--nvme=1TB", "--activation-checkpointing", "--accumulate=2", *flags.split())
+    counts = {"device": result["gpus"] * result["nodes"], "host": result["nodes"], "disk": result["nodes"]}
+    for use, cost in {"weights": 2 * copies_of_weights, "masters": 2, "gradients": 4, "optimizer state": 8}.items():
+        total = sum(tier["parts"].get(use, 0) * counts[name] for name, tier in result["memory"].items())
+        assert total == pytest.approx(cost * 10e9)
+    assert all(tier["peak_bytes"] <= tier["size_bytes"] for tier in result["memory"].values())
+
+
+def test_the_text_gives_the_verdict_and_what_is_assumed(capsys):
+    assert main(["plan", "1B", *CARD]) == 0
+    text = capsys.readouterr().out
+    assert text.startswith("1B fits on 1 GPU.") and "A step takes" in text and "750 TFLOP/s" in text
+    assert main(["plan", "7B", *CARD, "--activation-checkpointing"]) == 3
+    assert "too little" in (text := capsys.readouterr().out) and "\n  --trainable 1%\n" in text
+
+
+def test_a_cpu_that_was_not_measured_gets_no_step_time(plan):
+    result = plan("100M", "--gpus=0", "--host-memory=64GB")
+    assert result["fits"] and result["step"] is None and "--measure" in result["assumptions"][-1]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_are_read_as_people_save_them(plan, tmp_path, encoding):
+    def planned(encoding):
+        saved(tmp_path / "config.json", llama(256, 512, 2, 4), encoding)
+        return plan(tmp_path, "--machine", saved(tmp_path / "h100.json", H100, encoding))
+
+    assert planned(encoding) == planned("utf-8")
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("7", "such as 6.7B"),
+        ("1e30", "10,000,000,000,000"),
+        ("./absent", "does not exist"),
+        ("1B --gpu-memory 80", "with its unit"),
+        ("1B --tokens 8 --sequence 512", "at least --sequence"),
+        ("1B --trainable 5", "0.5%"),
+        ("1B --trainable 1e-30", "nothing"),
+        ("1B --offload nvme", "needs a disk"),
+        ("1B --offload cpu --nvme 1TB", "no effect"),
+        ("1B --gpus 0 --device-memory 1GB", "for GPUs"),
+        ("1B --nvme ./absent", "folder that exists"),
+        ("1B --machine absent.json --nvme .", "takes a size"),
+    ],
+)
+def test_bad_flags_are_refused(refusal, words, cause):
+    assert cause in refusal(*words.split())
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("Versions\n", "is not JSON"),
+        ("[]", "holds a list"),
+        ("{}", "has no 'format'"),
+        (" " * 10_000_001, "10 MB"),
+        (json.dumps(H100 | {"format": 2}), "format is 2"),
+        (json.dumps(H100 | {"rates": {"to_gpu": float("nan")}}), "to_gpu is nan"),
+        (json.dumps(H100 | {"host": None}), "--host-memory"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_machine_is_refused(refusal, tmp_path, text, cause):
+    (tmp_path / "machine.json").write_text(text)
+    assert cause in refusal("1B", "--machine", tmp_path / "machine.json")
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [({"model_type": "resnet"}, "not a transformer of text"), (llama(64, 64, 10**9, 4), "the limit is 1,000")],
+)
+def test_a_config_that_cannot_be_planned_is_refused(refusal, tmp_path, config, cause):
+    assert cause in refusal(saved(tmp_path / "config.json", config))
+
+
+def test_a_models_own_code_is_never_run(plan, refusal, tmp_path):
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    own = {"auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
+    saved(tmp_path / "config.json", own | {"model_type": "own"})
+    assert "never run" in refusal(tmp_path)
+    saved(tmp_path / "config.json", own | llama(64, 64, 1, 4) | {"attn_implementation": "someone/kernel"})
+    assert plan(tmp_path, *CARD)["fits"] and not (tmp_path / "ran").exists()
+
+
+def test_only_the_config_is_asked_of_the_hub(plan, tmp_path, monkeypatch):
+    files = {("someone/model", "config.json"): saved(tmp_path / "config.json", SMALL)}
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *key: files[key])
+    assert plan("someone/model", *CARD)["model"]["parameters"] == 1_100_048_384  # TinyLlama's.
+
+
+def test_a_count_needs_no_transformers(plan, refusal, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert plan("1B", *CARD)["fits"] and "pip install transformers" in refusal(tmp_path)
