@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +12,7 @@ from lightning_zero3.storage.disk import Extent
 from lightning_zero3.storage.tiers import TILE_NUMEL
 
 Shard = Tensor | Extent  # Flat.
+T = TypeVar("T")
 
 
 def tiles_of(shards: Sequence[Shard]) -> Iterator[list[Shard]]:
@@ -17,6 +20,13 @@ def tiles_of(shards: Sequence[Shard]) -> Iterator[list[Shard]]:
     on_disk = (shard.disk.tile_bytes // shard.dtype.itemsize for shard in shards if isinstance(shard, Extent))
     numel = min([TILE_NUMEL, *on_disk])
     return ([shard[start : start + numel] for shard in shards] for start in range(0, len(shards[0]), numel))
+
+
+def map_tiles(job: Callable[..., T], shards: Sequence[Shard]) -> list[T]:
+    """`job(*tiles)` for each of `tiles_of(shards)`. Several run at once if that keeps a disk busy."""
+    jobs = [partial(job, *tiles) for tiles in tiles_of(shards)]
+    disk = next((shard.disk for shard in shards if isinstance(shard, Extent)), None)
+    return [each() for each in jobs] if disk is None else disk.run_all(jobs)
 
 
 def copy(target: Shard, source: Shard) -> None:
