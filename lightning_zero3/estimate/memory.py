@@ -9,10 +9,10 @@ from lightning_zero3.estimate.hardware import CONTEXT_BYTES, Hardware
 from lightning_zero3.estimate.shape import Shape
 from lightning_zero3.estimate.training import Training
 from lightning_zero3.partition.layout import pack
-from lightning_zero3.partition.partitioner import _MOST_TRANSIT_BYTES
-from lightning_zero3.partition.placement import _CPU_WORKING_CHUNKS, _PLANES_SHARE, _WORKING_SHARE
+from lightning_zero3.partition.partitioner import MOST_TRANSIT_BYTES
+from lightning_zero3.partition.placement import CPU_WORKING_CHUNKS, PLANES_SHARE, WORKING_SHARE
 from lightning_zero3.planning.plan import Claim, count_kept
-from lightning_zero3.planning.planner import _FIRST_SLACK, _HEADROOM_SHARE, _WINDOW_BYTES
+from lightning_zero3.planning.planner import FIRST_SLACK, HEADROOM_SHARE, WINDOW_BYTES
 from lightning_zero3.storage.conveyor import Conveyor
 from lightning_zero3.storage.disk import Disk
 from lightning_zero3.storage.tiers import Role, Tier
@@ -55,12 +55,12 @@ def memory_of(shape: Shape, training: Training, hardware: Hardware) -> Memory:
     if shares_weights(training, hardware):
         shared_bytes = sum(c.numel * training.parameter_bytes(c.trained, 1)[Role.WEIGHTS] for c in chunks)
     process_bytes = ranks * (GPU_PROCESS_BYTES if hardware.gpus else CPU_PROCESS_BYTES)
-    window_bytes = min(_CPU_WORKING_CHUNKS * _CHUNK_BYTES, sum(chunk.read_bytes for chunk in chunks))
+    window_bytes = min(CPU_WORKING_CHUNKS * _CHUNK_BYTES, sum(chunk.read_bytes for chunk in chunks))
     beside_bytes = 0 if hardware.gpus else activations.peak_bytes + window_bytes
     host_limit = hardware.host_bytes - process_bytes - beside_bytes
     if disk_bytes:
         staging_bytes = ranks * Disk.share_of(max(host_limit, 0) // ranks)
-        host_limit = min(host_limit, int(host_limit * _PLANES_SHARE)) - staging_bytes
+        host_limit = min(host_limit, int(host_limit * PLANES_SHARE)) - staging_bytes
         beside_bytes += staging_bytes
 
     below_bytes = (max(host_limit - shared_bytes, 0) + disk_bytes) // ranks
@@ -124,14 +124,14 @@ def _total(chunks: list[_Chunk], ranks: int) -> Counter[Role]:
 def _room_bytes(activations: Activations, training: Training, hardware: Hardware, with_headroom: bool = True) -> int:
     """As `Planner._room_bytes`."""
     capacity = hardware.gpu_bytes - CONTEXT_BYTES
-    headroom = _HEADROOM_SHARE * activations.peak_bytes + _FIRST_SLACK * capacity
+    headroom = HEADROOM_SHARE * activations.peak_bytes + FIRST_SLACK * capacity
     room = capacity - activations.peak_bytes - int(headroom) * with_headroom
     return room if training.device_memory is None else min(room, training.device_memory)
 
 
 def _window_bytes(chunks: list[_Chunk], hardware: Hardware) -> int:
     weights = [chunk.read_bytes for chunk in chunks]
-    return min(_WINDOW_BYTES + 3 * max(weights), sum(weights), (hardware.gpu_bytes - CONTEXT_BYTES) // 8)
+    return min(WINDOW_BYTES + 3 * max(weights), sum(weights), (hardware.gpu_bytes - CONTEXT_BYTES) // 8)
 
 
 def _count_on_device(
@@ -178,10 +178,10 @@ def _on_each_gpu(
         least = min(_window_bytes(chunks, hardware), spare // 2)
         working = max(_room_bytes(activations, training, hardware) - held, least, 0)
     else:
-        working = int(capacity * _WORKING_SHARE) if limit is None else max(min(limit, capacity) - held, 0)
+        working = int(capacity * WORKING_SHARE) if limit is None else max(min(limit, capacity) - held, 0)
 
     # As `Partitioner.share_out`, but each use takes only what it has data for.
-    transit, conveyor = min(working // 4, _MOST_TRANSIT_BYTES), Conveyor.share_of(working)
+    transit, conveyor = min(working // 4, MOST_TRANSIT_BYTES), Conveyor.share_of(working)
     cache = min(working - transit - conveyor, sum(chunk.read_bytes for chunk in away))
     gradient_bytes = sum(chunk.numel for chunk in away if chunk.trained) * training.dtype.itemsize
     transit, conveyor = min(transit, gradient_bytes), conveyor if gradient_bytes else 0

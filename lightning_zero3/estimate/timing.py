@@ -18,7 +18,7 @@ from lightning_zero3.estimate.hardware import Hardware
 from lightning_zero3.estimate.memory import Memory, shares_weights
 from lightning_zero3.estimate.shape import Shape
 from lightning_zero3.estimate.training import Training
-from lightning_zero3.optim.late import _CAUTION
+from lightning_zero3.optim.late import CAUTION
 from lightning_zero3.storage.tiers import Role, Tier
 
 ASSUMED_RATES = {
@@ -186,7 +186,7 @@ def _update_seconds(
         return parts
 
     # Late state has from the start of backward until each chunk's next gradient, and the offloaded ones' come first.
-    late_s = _CAUTION * _host_seconds(numel * (costs[Role.GRADIENTS] + 2 * costs[Role.STATE]), clock)
+    late_s = CAUTION * _host_seconds(numel * (costs[Role.GRADIENTS] + 2 * costs[Role.STATE]), clock)
     late_share = min(backward_s * memory.offloaded_numel / memory.trained_numel / late_s, 1) if late_s else 0
     new_bytes = (memory.trained_numel if shares else numel) * weight
     moved_bytes = numel * (costs.total() + written - late_share * costs[Role.STATE])

@@ -16,7 +16,7 @@ from lightning_zero3.partition.chunk import Chunk
 from lightning_zero3.partition.partitioner import Partitioner
 from lightning_zero3.storage.tiers import Tier
 
-_CAUTION = 1.15  # A pass that is late holds up backward, so each is planned to take this much longer than measured.
+CAUTION = 1.15  # A pass that is late holds up backward, so each is planned to take this much longer than measured.
 
 
 class LateState:
@@ -39,7 +39,7 @@ class LateState:
             if seconds := early_seconds(chunk):  # That saves more, so it keeps its time.
                 busy_until += seconds
             elif chunk.weight.tier is Tier.HOST:
-                done_at = busy_until + _CAUTION * chunk.layout.shard_numel / rate.per_second
+                done_at = busy_until + CAUTION * chunk.layout.shard_numel / rate.per_second
                 if done_at <= deadline:
                     chosen.append(chunk.index)
                     busy_until = done_at

@@ -29,7 +29,7 @@ from lightning_zero3.storage.conveyor import Conveyor
 from lightning_zero3.storage.tiers import Role, Tier
 from lightning_zero3.torch_private import compiler
 
-_MOST_TRANSIT_BYTES = 2 * 10**9
+MOST_TRANSIT_BYTES = 2 * 10**9
 _SMALL_COPIES_BYTES = 2 * 10**9  # Several ranks get whole copies back only if that is no strain on any machine.
 
 
@@ -104,7 +104,7 @@ class Partitioner:
         working_bytes = max(0, min(working_bytes, self.store.ledger.free(Tier.DEVICE)))
         streams = self.device.type == "cuda" and self.options.route is not Route.CPU
         self.conveyor_bytes = Conveyor.share_of(working_bytes) if streams else 0
-        self.accumulators.transit_limit_bytes = min(working_bytes // 4, _MOST_TRANSIT_BYTES)
+        self.accumulators.transit_limit_bytes = min(working_bytes // 4, MOST_TRANSIT_BYTES)
         self.cache.limit_bytes = working_bytes - self.accumulators.transit_limit_bytes - self.conveyor_bytes
         self.cache.shrink(self.cache.limit_bytes)
 

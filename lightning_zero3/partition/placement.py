@@ -14,11 +14,11 @@ from lightning_zero3.storage.gauge import Gauge, gauge_for
 from lightning_zero3.storage.tiers import Role, Tier
 
 # The cache and the data in transit take this share of a GPU's free memory, unless activations have been measured.
-_WORKING_SHARE = 0.1
-_PLANES_SHARE = 0.9  # Of the host, when the disk takes the rest.
-_CPU_WORKING_CHUNKS = 4  # The CPU accelerator has no device memory to fill, so it keeps a short window.
+WORKING_SHARE = 0.1
+PLANES_SHARE = 0.9  # Of the host, when the disk takes the rest.
+CPU_WORKING_CHUNKS = 4  # The CPU accelerator has no device memory to fill, so it keeps a short window.
 # The update is bound by memory, and Python runs beside it: on 16 cores, 14 threads gave a 0.40 s step and 16 a 0.44 s.
-_CORES_PER_SPARE = 8
+CORES_PER_SPARE = 8
 
 
 class Fetch(Enum):
@@ -71,9 +71,9 @@ def place(options: Options, team: Team, device: torch.device, reclaimable_host_b
     host_limit, ranks_on_device = min(free_host) + sum(reclaimable), max(map(devices.count, devices))
     if device.type == "cuda":
         device_limit = min(theirs[2] for theirs in everyones) // ranks_on_device
-        working_bytes = int(device_limit * _WORKING_SHARE)
+        working_bytes = int(device_limit * WORKING_SHARE)
     else:
-        device_limit, working_bytes = host_limit // len(team.node), _CPU_WORKING_CHUNKS * options.chunk_bytes
+        device_limit, working_bytes = host_limit // len(team.node), CPU_WORKING_CHUNKS * options.chunk_bytes
     if options.device_bytes is not None:
         device_limit = working_bytes = min(device_limit, options.device_bytes)
     if options.host_bytes is not None:
@@ -90,7 +90,7 @@ def place(options: Options, team: Team, device: torch.device, reclaimable_host_b
     staging_bytes = Disk.share_of(host_limit // len(team.node)) if options.folders else 0
     if options.folders:  # The host is going to be filled, so all else that we do there has to fit in the budget too.
         others = staging_bytes + (0 if device.type == "cuda" else working_bytes)
-        host_limit = max(0, int(host_limit * _PLANES_SHARE) - others * len(team.node))
+        host_limit = max(0, int(host_limit * PLANES_SHARE) - others * len(team.node))
     cpus_by_rank = machine.follow_devices(allowed, near)
     cpus = cpus_by_rank[team.node.index(team.rank)]
     threads = machine.fair_threads(cpus, cpus_by_rank, machine.cpu_quota())
@@ -103,7 +103,7 @@ def place(options: Options, team: Team, device: torch.device, reclaimable_host_b
         shared=shared,
         gauge=gauge,
         cpus=cpus,
-        threads=threads - threads // _CORES_PER_SPARE,
+        threads=threads - threads // CORES_PER_SPARE,
     )
 
 

@@ -27,13 +27,13 @@ from lightning_zero3.planning.report import describe_plan, describe_shortage
 from lightning_zero3.storage.gauge import Gauge
 from lightning_zero3.storage.tiers import Role, Tier
 
-_HEADROOM_SHARE = 0.2  # Of the activations, for the gaps between the allocator's blocks.
+HEADROOM_SHARE = 0.2  # Of the activations, for the gaps between the allocator's blocks.
 # Shares of the device.
-_FIRST_SLACK, _MORE_SLACK, _MOST_SLACK = 0.02, 0.01, 0.1  # Left free besides. It grows while the allocator stalls.
+FIRST_SLACK, _MORE_SLACK, _MOST_SLACK = 0.02, 0.01, 0.1  # Left free besides. It grows while the allocator stalls.
 _WORTH_A_MOVE = 0.01
 _WORTH_GUARDING = 0.001  # Smaller weights, with all their state, fit into the slack.
 
-_WINDOW_BYTES = 3 << 29  # Room to prefetch, to recompute a layer without a second fetch, and for gradients in transit.
+WINDOW_BYTES = 3 << 29  # Room to prefetch, to recompute a layer without a second fetch, and for gradients in transit.
 _LOOK_EVERY_S = 0.003  # A reading builds a dictionary of all the statistics, too slow for each fetch.
 
 
@@ -72,7 +72,7 @@ class Planner(FixedPlanner):
         self._store, self._gauge, self._fitting = partitioner.store, gauge, fitting
         self._mover, self._demand = Mover(partitioner, gauge), Demand()
         self._guard = Guard(partitioner.device, self._rescue, self._look)
-        self._capacity, self._slack = gauge.capacity_bytes(), _FIRST_SLACK
+        self._capacity, self._slack = gauge.capacity_bytes(), FIRST_SLACK
         self._most_working_bytes: float = partitioner.working_bytes  # Until the program has been measured.
         self._reading, self._held_bytes_then, self._next_look = gauge.read(), self._held_bytes(), 0.0
         self._retries = self._reading.retries
@@ -87,7 +87,7 @@ class Planner(FixedPlanner):
         weights = [bound.slot.chunk.weight for bound in self.partitioner.bound]
         weight_bytes = sum(plane.nbytes for plane in set(weights))
         largest_bytes = max((plane.nbytes for plane in weights), default=0)
-        self._window_bytes = min(_WINDOW_BYTES + 3 * largest_bytes, weight_bytes, self._capacity // 8)
+        self._window_bytes = min(WINDOW_BYTES + 3 * largest_bytes, weight_bytes, self._capacity // 8)
         self._guard.disarm()
         if weight_bytes > _WORTH_GUARDING * self._capacity:
             self._guard.arm()
@@ -186,7 +186,7 @@ class Planner(FixedPlanner):
 
     def _room_bytes(self, with_headroom: bool = True) -> int:
         """What we may hold."""
-        headroom = _HEADROOM_SHARE * self._demand.transient_bytes + self._slack * self._capacity
+        headroom = HEADROOM_SHARE * self._demand.transient_bytes + self._slack * self._capacity
         room = self._capacity - self._demand.nbytes - int(headroom) * with_headroom
         limit = self.partitioner.options.device_bytes
         return room if limit is None else min(room, limit)

@@ -57,7 +57,7 @@ def full_report(folder: Path | None) -> Report:
 def _host() -> dict[str, Any]:
     import psutil
 
-    from lightning_zero3.partition.placement import _CORES_PER_SPARE
+    from lightning_zero3.partition.placement import CORES_PER_SPARE
     from lightning_zero3.storage import machine
 
     cpus, quota = machine.own_cpus(), machine.cpu_quota()
@@ -68,7 +68,7 @@ def _host() -> dict[str, Any]:
         "cpus": os.cpu_count(),
         "allowed_cpus": len(cpus),
         "cpu_quota": quota if math.isfinite(quota) else None,
-        "update_threads": threads - threads // _CORES_PER_SPARE,
+        "update_threads": threads - threads // CORES_PER_SPARE,
         "total_bytes": psutil.virtual_memory().total,
         "free_bytes": machine.free_host_bytes(),
     }

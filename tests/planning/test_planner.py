@@ -336,7 +336,7 @@ def _guarded(main, **settings):
 
 def _small_window(*args, **kwargs):
     """A real card's window is too small to hide what the plan has overlooked."""
-    with patch.object(planner, "_WINDOW_BYTES", 0):
+    with patch.object(planner, "WINDOW_BYTES", 0):
         return _observe(*args, **kwargs)[1]
 
 
