@@ -10,6 +10,7 @@ from pathlib import Path
 
 import lightning as L
 import torch
+from adapters import with_adapters
 from corpus import CorpusError, docstrings_by_module, read_columns
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from torch import Tensor
@@ -24,12 +25,15 @@ class Classifier(L.LightningModule):
         classes: Counted from the data.
         name: A Hugging Face name, or a folder.
         learning_rate: For AdamW.
+        lora_rank: With a rank, only LoRA adapters are trained, and the head.
     """
 
-    def __init__(self, classes: int, name: str = "google-bert/bert-base-uncased", learning_rate: float = 5e-5) -> None:
+    def __init__(
+        self, classes: int, name: str = "google-bert/bert-base-uncased", learning_rate: float = 5e-5, lora_rank: int = 0
+    ) -> None:
         super().__init__()
         self.save_hyperparameters()
-        self.classes, self.name, self.learning_rate = classes, name, learning_rate
+        self.classes, self.name, self.learning_rate, self.lora_rank = classes, name, learning_rate, lora_rank
         self.model = None
 
     def configure_model(self) -> None:
@@ -37,6 +41,8 @@ class Classifier(L.LightningModule):
             self.model = AutoModelForSequenceClassification.from_pretrained(
                 self.name, num_labels=self.classes, ignore_mismatched_sizes=True, dtype=torch.get_default_dtype()
             ).train()
+            if self.lora_rank:
+                self.model = with_adapters(self.model, self.lora_rank, task_type="SEQ_CLS")
 
     def training_step(self, batch: dict[str, Tensor]) -> Tensor:
         loss = self.model(**batch).loss

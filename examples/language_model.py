@@ -10,6 +10,7 @@ from pathlib import Path
 
 import lightning as L
 import torch
+from adapters import with_adapters
 from corpus import CorpusError, python_reference, read_columns, read_text
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from torch import Tensor
@@ -23,18 +24,21 @@ class LanguageModel(L.LightningModule):
     Args:
         name: A Hugging Face name, or a folder.
         learning_rate: For AdamW.
+        lora_rank: With a rank, only LoRA adapters are trained.
     """
 
-    def __init__(self, name: str = "distilbert/distilgpt2", learning_rate: float = 1e-4) -> None:
+    def __init__(self, name: str = "distilbert/distilgpt2", learning_rate: float = 1e-4, lora_rank: int = 0) -> None:
         super().__init__()
         self.save_hyperparameters()
-        self.name, self.learning_rate = name, learning_rate
+        self.name, self.learning_rate, self.lora_rank = name, learning_rate, lora_rank
         self.model = None
 
     def configure_model(self) -> None:
         """What is built here is sharded as it is made, so it need not fit on a GPU."""
         if self.model is None:
             self.model = AutoModelForCausalLM.from_pretrained(self.name, dtype=torch.get_default_dtype()).train()
+            if self.lora_rank:
+                self.model = with_adapters(self.model, self.lora_rank)
 
     def training_step(self, tokens: Tensor) -> Tensor:
         loss = self.model(tokens, labels=tokens).loss

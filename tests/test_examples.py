@@ -10,6 +10,8 @@ import pytest
 import torch
 from corpus import CorpusError, docstrings_by_module, python_reference, read_columns
 
+from tests import oracle
+
 ROOT = Path(__file__).parents[1]
 CONFIGS = sorted((ROOT / "configs").glob("*.yaml"))
 TABLE = 'text,label\n"Fine, thanks",good\nCafé closed,bad\n'
@@ -27,9 +29,10 @@ def save_tiny_bert(folder, causal):
     return folder
 
 
-def _run(script, *arguments):
-    devices = ["--trainer.devices=1", "--trainer.enable_progress_bar=false"]
-    sys.argv = [script, *map(str, arguments), *devices]
+def _run(script, *arguments, devices=1):
+    sys.argv = [script, *map(str, arguments), f"--trainer.devices={devices}", "--trainer.enable_progress_bar=false"]
+    if torch.distributed.get_world_size() > 1:
+        sys.argv.append("--trainer.accelerator=cpu")  # A test machine has one GPU at most.
     with contextlib.redirect_stdout(io.StringIO()) as output:
         runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")
     return output.getvalue()
@@ -37,24 +40,43 @@ def _run(script, *arguments):
 
 @pytest.mark.parametrize("config", [None, *CONFIGS], ids=lambda path: path and path.name)
 def test_the_language_model_learns(ranks, tmp_path, config):
-    model_folder = save_tiny_bert(tmp_path, causal=True)
-    arguments = [
-        f"--model.name={model_folder}",
-        "--model.learning_rate=0.02",
-        *(["--config", config] if config else []),
-    ]
-    (output,) = ranks(1).run(_run, "language_model.py", *arguments)
+    model_folder, name = save_tiny_bert(tmp_path, causal=True), config and config.stem
+    arguments = [*(["--config", config] if config else []), f"--model.name={model_folder}", "--data.length=32"]
+    arguments += ["--model.learning_rate=0.02", f"--trainer.default_root_dir={tmp_path}"]
+    output, *_ = (ranks(2, 2) if name == "several-nodes" else ranks(1)).run(_run, "language_model.py", *arguments)
     before, _, after = output.split("Held-out loss: ")[1].split()[:3]
-    assert float(after) < 0.8 * float(before) and "Sample:" in output and "optimizer state" in output
+    most = 0.95 if name == "lora" else 0.8  # The frozen head of this random model keeps most of the loss.
+    assert float(after) < most * float(before) and "Sample:" in output and "optimizer state" in output
+
+
+def _on_a_table(folder):
+    model_folder = save_tiny_bert(folder / "model", causal=False)
+    (path := folder / "a.csv").write_text("Review;Stars\n" + "the the;1\na of;5\n" * 40)
+    columns = ["--data.text_column=review", "--data.label_column=stars", f"--trainer.default_root_dir={folder}"]
+    return ["classifier.py", f"--model.name={model_folder}", f"--data.path={path}", *columns]
 
 
 def test_the_classifier_trains_on_a_table(ranks, tmp_path):
-    model_folder = save_tiny_bert(tmp_path / "model", causal=False)
-    (path := tmp_path / "a.csv").write_text("Review;Stars\n" + "the the;1\na of;5\n" * 40)
-    columns = ["--data.text_column=review", "--data.label_column=stars", "--model.learning_rate=0.005"]
-    columns.append("--trainer.max_epochs=10")
-    (output,) = ranks(1).run(_run, "classifier.py", f"--model.name={model_folder}", f"--data.path={path}", *columns)
+    (output,) = ranks(1).run(_run, *_on_a_table(tmp_path), "--model.learning_rate=0.005", "--trainer.max_epochs=10")
     assert "over 2 classes: 100.0%" in output
+
+
+class Witness(oracle.Observer):
+    def on_train_start(self, trainer, module):
+        oracle._seen[:] = [("rate", module.learning_rate)]
+
+
+def _run_witnessed(*arguments):
+    _run(*arguments, "--trainer.callbacks+=tests.test_examples.Witness", "--trainer.max_epochs=1", devices=3)
+    return oracle._seen
+
+
+def test_the_classifier_finds_its_rate_on_three_ranks_and_trains_as_if_given_it(ranks, tmp_path):
+    arguments = [*_on_a_table(tmp_path), "--model.lora_rank=2"]
+    found = ranks(3).run(_run_witnessed, *arguments, "--config", ROOT / "configs" / "rate-finder.yaml")
+    fresh = ranks(3).run(_run_witnessed, *arguments, f"--model.learning_rate={found[0][0][1]!r}")
+    oracle.assert_same(fresh, found, tolerance=0)
+    assert found[0][0][1] != 5e-5 and (tmp_path / "lr_find.png").exists()
 
 
 def test_python_ships_enough_text():

@@ -44,9 +44,9 @@ _ATTENTION_SHARE = 0.5  # Of the matmul rate: causal attention ran at 320 TFLOP/
 # 6.7B, whose forward runs twice.
 _FORWARD_MOVES, _BACKWARD_MOVES = 6.0, 8.5
 _LOSS_MOVES = 2.0  # By count: six passes over fp32 logits, of which the loss keeps three.
-# Python's seconds for each parameter tensor. The 1.1B step at 4,096 tokens, which Python bounds, took 0.196 s for 201
-# tensors, in about these proportions.
-_FORWARD_PYTHON_S, _BACKWARD_PYTHON_S, _LAUNCH_PYTHON_S = 0.3e-3, 0.5e-3, 0.17e-3
+# Python's seconds for each parameter tensor. The 1.1B step at 4,096 tokens, which Python bounds, took 0.149 s for 201
+# tensors on a fast host and 0.196 s on a slow one. These add up to the middle, in about their proportions.
+_FORWARD_PYTHON_S, _BACKWARD_PYTHON_S, _LAUNCH_PYTHON_S = 0.26e-3, 0.44e-3, 0.15e-3
 # More for one that is offloaded, in each pass and in its update. With all on the host, that step took 0.26 to 0.29 s
 # when it had no update to wait for.
 _OFFLOAD_PYTHON_S = 0.2e-3

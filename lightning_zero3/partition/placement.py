@@ -89,6 +89,8 @@ def place(options: Options, team: Team, device: torch.device, reclaimable_host_b
         tiers[Role.GRADIENTS] = Tier.HOST
     staging_bytes = Disk.share_of(host_limit // len(team.node)) if options.folders else 0
     if options.folders:  # The host is going to be filled, so all else that we do there has to fit in the budget too.
+        if device.type != "cuda":  # Then the cache is in the host's memory too, and must not crowd the planes out.
+            working_bytes = min(working_bytes, host_limit // (2 * len(team.node)))
         others = staging_bytes + (0 if device.type == "cuda" else working_bytes)
         host_limit = max(0, int(host_limit * PLANES_SHARE) - others * len(team.node))
     cpus_by_rank = machine.follow_devices(allowed, near)

@@ -29,7 +29,7 @@ from lightning_zero3.partition.partitioner import bindings_of
 from lightning_zero3.plugins import fabric_state
 from lightning_zero3.plugins.checkpoint_files import CheckpointFiles
 from lightning_zero3.plugins.engine import Engine
-from lightning_zero3.plugins.launching import device_type_of, start_method_for
+from lightning_zero3.plugins.launching import device_type_of, prepare_start
 from lightning_zero3.plugins.options import read_options, read_start_method, read_timeout
 from lightning_zero3.plugins.replica import Replica
 from lightning_zero3.plugins.spelling import naming_the_nearest
@@ -253,7 +253,7 @@ class Zero3FabricStrategy(DDPStrategy):
 
     @override
     def _configure_launcher(self) -> None:
-        method = start_method_for(self._wanted_start, self.world_size, connector._IS_INTERACTIVE)
+        method = prepare_start(self._wanted_start, self.world_size, connector._IS_INTERACTIVE)
         if method is not None:
             self._start_method = method
             super()._configure_launcher()

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch.distributed as dist
 from lightning.fabric import accelerators as fabrics
 from lightning.pytorch import accelerators as trainers
 
@@ -19,8 +20,10 @@ def device_type_of(accelerator: object) -> str | None:
     )
 
 
-def start_method_for(wanted: str, ranks: int, in_notebook: bool) -> Any:
-    """None for no launcher: Lightning refuses the one for scripts in a notebook, even if it has nothing to start."""
+def prepare_start(wanted: str, ranks: int, in_notebook: bool) -> Any:
+    """The method, or None for no launcher: a notebook may not have the usual one, even to start nothing."""
+    if in_notebook and ranks > 1 and dist.is_initialized() and dist.get_world_size() == 1:
+        dist.destroy_process_group()  # An earlier cell trained on one device. Forked ranks would each keep its group.
     if wanted != "auto":
         return wanted
     if not in_notebook:

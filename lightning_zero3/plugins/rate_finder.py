@@ -4,6 +4,7 @@ The rate reaches the optimizer only through the module's attribute and `configur
 starts from it, and the fit that follows is a fresh fit at that rate.
 """
 
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -24,7 +25,7 @@ from lightning_zero3.plugins.tuning import finders_of, is_tuners_run
 from lightning_zero3.plugins.wrapping import setting
 
 _USUAL_NAMES = ("lr", "learning_rate")
-_STEPS = 100
+_STEPS, _DECADE_POINTS, _SKIPPED_POINTS = 100, 12, 10  # Of Lightning's search, from 1e-8 to 1, and its suggestion.
 _PROBES = (1e-3, 2e-3)  # Any two rates show whether the optimizer follows the attribute.
 _PLOT = "lr_find.png"
 _OR_TUNER = "Turn `auto_lr_find` off, and use `Tuner` or set the rate yourself."
@@ -79,6 +80,7 @@ class RateFinder:
                     f"ends early if the loss is negative or grows fourfold. Nothing was trained. {_OR_TUNER}"
                 )
             rate = self.found[name] = suggestion
+            _warn_of_noise(curve, name, rate)
         finally:
             lightning_setattr(module, name, rate)
         rank_zero_info(f"`auto_lr_find` has set `{name}` to {rate:.3g}.")
@@ -159,6 +161,19 @@ class _GlobalLoss:
         self._losses.append(self._trainer.strategy.reduce(own.clone()))
         loss = loss - loss.detach() + torch.stack(self._losses).mean(0).to(loss.device)  # The gradient stays its own.
         return {**output, "loss": loss} if isinstance(output, Mapping) else loss
+
+
+def _warn_of_noise(curve: Any, name: str, rate: float) -> None:
+    """Lightning takes the slope against the rate itself, so the least wobble at a tiny rate beats any real descent."""
+    losses = torch.tensor(curve.results["loss"][_SKIPPED_POINTS:]).nan_to_num(math.inf)
+    if len(losses) > _DECADE_POINTS:
+        drops = (losses[:-_DECADE_POINTS] - losses[_DECADE_POINTS:]).nan_to_num(-math.inf)
+        steepest = curve.results["lr"][_SKIPPED_POINTS + int(drops.argmax()) + _DECADE_POINTS // 2]
+        if steepest > 10 * rate:
+            rank_zero_warn(
+                f"`auto_lr_find` takes Lightning's suggestion, {rate:.2g}, but that may be noise: the loss fell most "
+                f"around {steepest:.2g}. Look at {_PLOT}. To use another rate, set `{name}` and turn the search off."
+            )
 
 
 def _save_plot(curve: Any, trainer: Trainer) -> None:

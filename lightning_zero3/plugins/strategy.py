@@ -25,7 +25,7 @@ from lightning_zero3.optim.unfused import sharding_new_state
 from lightning_zero3.plugins.averaging import averages_off_the_device, shard_averages
 from lightning_zero3.plugins.checkpoints import Checkpoints
 from lightning_zero3.plugins.engine import Engine
-from lightning_zero3.plugins.launching import device_type_of, start_method_for
+from lightning_zero3.plugins.launching import device_type_of, prepare_start
 from lightning_zero3.plugins.options import read_options, read_start_method, read_timeout
 from lightning_zero3.plugins.precision import connect, converted
 from lightning_zero3.plugins.rate_finder import RateFinder
@@ -290,7 +290,7 @@ class Zero3Strategy(DDPStrategy):
 
     @override
     def _configure_launcher(self) -> None:
-        method = start_method_for(self._wanted_start, self.world_size, accelerator_connector._IS_INTERACTIVE)
+        method = prepare_start(self._wanted_start, self.world_size, accelerator_connector._IS_INTERACTIVE)
         if method is not None:
             self._start_method = method
             super()._configure_launcher()

@@ -34,7 +34,7 @@ class Seeing(Logger):
 
 class Backboned(Program):
     def extend(self):
-        self.backbone = nn.Sequential(block(), nn.BatchNorm1d(WIDTH))
+        self.backbone = nn.Sequential(block(), nn.BatchNorm1d(WIDTH, eps=0.1))  # Or three rows blow rounding up.
         self.error_so_far = torchmetrics.MeanSquaredError()
         self.example_input_array = torch.ones(2, WIDTH)
 

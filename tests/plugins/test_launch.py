@@ -125,3 +125,61 @@ def test_importing_the_package_registers_the_names_where_the_start_up_hook_did_n
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split() == [
         "Zero3Strategy"
     ]
+
+
+IN_ONE_PROCESS = """
+import sys
+if __name__ == "__main__" and sys.argv[1] == "notebook":
+    sys.ps1 = ">>> "
+import lightning as L, lightning_zero3, torch
+
+class Model(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(4)))
+
+    def training_step(self, inputs):
+        return (self.layers(inputs) - 1).square().mean()
+
+    def validation_step(self, inputs):
+        self.log("error", self.training_step(inputs), sync_dist=True)
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), 0.02, eps=1e-2)
+
+def fit(strategy, devices):
+    L.seed_everything(0)
+    inputs = torch.randn(8, 8)
+    trainer = L.Trainer(strategy=strategy, accelerator="cpu", devices=devices, max_epochs=2, barebones=True)
+    with trainer.init_module():
+        model = Model()
+    trainer.fit(model, torch.utils.data.DataLoader(inputs, 8 // devices))
+    return model.layers(inputs)
+
+def by_hand(fabric):
+    L.seed_everything(0)
+    inputs, model = torch.randn(8, 8), Model()
+    model, optimizer = fabric.setup(model, model.configure_optimizers())
+    for _ in range(2):
+        optimizer.zero_grad()
+        fabric.backward(model.training_step(inputs.chunk(2)[fabric.global_rank]))
+        optimizer.step()
+    return model.layers(inputs).detach().tolist()
+
+if __name__ == "__main__":
+    if sys.argv[1] == "notebook":
+        results = [fit("zero3_offload", 2), fit("zero3_offload", 1), fit("zero3", 2)]
+        results.append(torch.tensor(L.Fabric(strategy="zero3_offload", accelerator="cpu", devices=2).launch(by_hand)))
+    else:
+        results = [fit(lightning_zero3.Zero3Strategy(start_method="spawn", chunk_size=64), 2)]
+    torch.testing.assert_close(results, [fit("auto", 1)] * len(results))
+    print("SAME")
+"""
+
+
+@pytest.mark.parametrize("mode", ["notebook", "spawn"])
+def test_the_trained_weights_come_back_from_forked_and_spawned_ranks(tmp_path, mode):
+    (path := tmp_path / "train.py").write_text(IN_ONE_PROCESS)
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run([sys.executable, path, mode], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert result.stdout.split()[-1:] == ["SAME"], result.stderr

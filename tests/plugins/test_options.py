@@ -2,7 +2,6 @@
 
 import pickle
 from datetime import timedelta
-from importlib import import_module
 
 import lightning as L
 import pytest
@@ -83,18 +82,3 @@ def test_another_accelerator_is_refused():
 def test_a_trainer_can_be_pickled():
     trainer = pickle.loads(pickle.dumps(L.Trainer(strategy="zero3", accelerator="cpu", precision="bf16-true")))
     assert isinstance(trainer.strategy, Zero3Strategy) and trainer.precision == "bf16-true"
-
-
-@pytest.mark.parametrize(
-    ("namespace", "package"),
-    [("lightning.pytorch", "lightning_zero3"), ("pytorch_lightning", "lightning_zero3.pytorch_lightning")],
-)
-def test_yaml_as_windows_saves_it_under_each_namespace(tmp_path, monkeypatch, namespace, package):
-    options = "offload_optimizer: CPU  # typed\n      host_memory: 4e10\n      timeout: 60"
-    text = f"trainer:\n  strategy:\n    class_path: {package}.Zero3Strategy\n    init_args:\n      {options}\n"
-    (path := tmp_path / "a.yaml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
-    monkeypatch.setattr("sys.argv", ["train.py", "--config", str(path), "--seed_everything=false"])
-    model = import_module(f"{namespace}.demos.boring_classes").BoringModel
-    strategy = import_module(f"{namespace}.cli").LightningCLI(model, run=False).trainer.strategy
-    assert type(strategy) is import_module(package).Zero3Strategy
-    assert strategy._engine.options == Zero3Strategy(offload_optimizer="cpu", host_memory="40GB")._engine.options

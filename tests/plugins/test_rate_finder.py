@@ -3,6 +3,7 @@
 import os
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
 from lightning_zero3 import Zero3Precision
+from lightning_zero3.plugins import rate_finder
 from tests.oracle import DDP, OFFLOADED, WIDTH, Program, assert_matches_ddp, assert_same, observe, see
 from tests.ranks import DEVICE
 
@@ -121,18 +123,27 @@ def _fit(trainer, settings=None, **arguments):
 
 
 def _find_alone(trainer):
-    see(
-        "rate",
-        [Tuner(trainer(max_epochs=-1, limit_val_batches=0)).lr_find(Tunable(noisy=False, rows=12)).suggestion()] * 2,
-    )
+    curve = Tuner(trainer(max_epochs=-1, limit_val_batches=0)).lr_find(Tunable(noisy=False, rows=12))
+    see("curve", torch.tensor(curve.results["loss"]))
+    see("rate", [curve.suggestion()] * 2)
 
 
-def test_three_ranks_find_the_rate_of_one_process_on_the_same_global_batch(ranks):
-    wanted = dict(ranks(1).run(observe, _find_alone, DDP)[0])["rate"]
-    for seen in ranks(3).run(observe, partial(_fit, noisy=False, rows=12), AUTO):
-        assert dict(seen)["rate"] == wanted
-    accumulating = partial(_fit, noisy=False, rows=6, settings={"accumulate_grad_batches": 2})
-    assert dict(ranks(1).run(observe, accumulating, {"auto_lr_find": "lr"})[0])["rate"] == wanted
+def _find_together(rows, accumulation, trainer):
+    def note(curve, _):
+        see("curve", torch.tensor(curve.results["loss"]) * accumulation)
+
+    warnings = []
+    with patch.multiple(rate_finder, _save_plot=note, rank_zero_warn=warnings.append):
+        _fit(trainer, {"accumulate_grad_batches": accumulation}, noisy=False, rows=rows)
+    assert "may be noise: the loss fell most around 0.0" in warnings[0]
+
+
+@pytest.mark.parametrize(("size", "rows", "accumulation", "wish"), [(3, 12, 1, True), (1, 6, 2, "lr")])
+def test_it_finds_the_rate_of_one_process_on_the_same_global_batch(ranks, size, rows, accumulation, wish):
+    wanted = dict(ranks(1).run(observe, _find_alone, DDP)[0])
+    for seen in ranks(size).run(observe, partial(_find_together, rows, accumulation), {"auto_lr_find": wish}):
+        assert dict(seen)["rate"] == wanted["rate"]
+        torch.testing.assert_close(dict(seen)["curve"][:90], wanted["curve"][:90])  # Beyond that it diverges.
 
 
 @pytest.mark.parametrize(("scheduler", "precision"), [("lambda", "bf16-true"), ("one cycle", "32-true")])
