@@ -95,10 +95,6 @@ class Contents:
             return [_add(archive, file, f"data/{key}", _bytes_of(storage).numpy().data) for key, storage in storages]
 
 
-def save(checkpoint: object, file: IO[bytes]) -> None:
-    Contents(checkpoint).write(file)
-
-
 def with_plain_tensors(checkpoint: Any) -> Any:
     """A checkpoint with whole copies on the host, for a writer that is not ours. Tied weights stay tied."""
     copies: dict[_ShardedStorage, Tensor] = {}

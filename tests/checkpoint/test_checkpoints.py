@@ -165,7 +165,7 @@ def test_the_archive_holds_what_torch_save_would(tmp_path, mmap):
     sharded = {name: on_host(value, DEVICE, name) for name, value in plain.items()}
     extras = {"slice": sharded["bf16"][3:9], "tied": sharded["transposed"].detach(), "text": "é"}
     with (tmp_path / "a").open("wb") as file:
-        archive.save([plain, sharded, extras], file)
+        archive.Contents([plain, sharded, extras]).write(file)
 
     first, second, others = torch.load(tmp_path / "a", weights_only=True, mmap=mmap)
     for name, value in plain.items():
@@ -187,5 +187,5 @@ def test_a_failed_save_leaves_the_old_file(tmp_path):
 
 def test_a_url_is_written_through_fsspec():
     with files.replacing("memory://folder/a.ckpt") as file:
-        archive.save({"value": on_host(torch.ones(3), DEVICE, "value")}, file)
+        archive.Contents({"value": on_host(torch.ones(3), DEVICE, "value")}).write(file)
     assert torch.load(io.BytesIO(fsspec.filesystem("memory").cat("folder/a.ckpt")))["value"].tolist() == [1, 1, 1]
