@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 KEY = "lightning_zero3"
+# Where `WeightAveraging` moves the weights that are being trained, to put its average in "state_dict".
+UNAVERAGED = "current_model_state"
 _FIRST_VERSION_WITH = {"masters": 1, "frozen": 2, "shards": 2, "rate": 2}
 VERSION = max(_FIRST_VERSION_WITH.values())
 

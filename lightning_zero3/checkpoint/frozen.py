@@ -40,6 +40,13 @@ def leave_out(
                 del weights[name]
     if not notes:
         return checkpoint
+    if extension.UNAVERAGED in checkpoint:
+        warnings.warn(
+            "`exclude_frozen_parameters` has no effect with `WeightAveraging`, which resumes only from a checkpoint "
+            "that has every weight.",
+            stacklevel=1,
+        )
+        return checkpoint
     if masters := extension.part(checkpoint, "masters"):
         kept = {name: master for name, master in masters.items() if name not in notes}
         checkpoint = checkpoint | {extension.KEY: checkpoint[extension.KEY] | {"masters": kept}}

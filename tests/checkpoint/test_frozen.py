@@ -4,13 +4,14 @@ from functools import partial
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import EMAWeightAveraging
 
 from lightning_zero3 import Zero3Strategy
 from lightning_zero3.checkpoint import reading
 from tests.checkpoint.test_checkpoints import FIXTURES, Resumable, final
-from tests.checkpoint.test_lightning import assert_same_state, save_again
+from tests.checkpoint.test_lightning import assert_same_state, save_again, save_and_resume
 from tests.checkpoint.test_refusals import edited, refusal
-from tests.oracle import CROWDED, DDP, assert_same, make_trainer, observe
+from tests.oracle import CROWDED, DDP, assert_matches_ddp, assert_same, make_trainer, observe
 from tests.plugins.test_hugging_face import Transformer
 
 EXCLUDING = CROWDED | {"exclude_frozen_parameters": True}
@@ -77,6 +78,14 @@ def save_a_moving_average(path):
 def test_a_frozen_weight_that_was_written_stays(ranks, tmp_path):
     ranks(2).run(save_a_moving_average, tmp_path / "a.ckpt")
     assert list(reading.load(tmp_path / "a.ckpt", True)["lightning_zero3"]["frozen"]) == ["norm.weight"]
+
+
+def resume_with_an_average(trainer):
+    save_and_resume(Resumable, lambda **more: trainer(callbacks=[EMAWeightAveraging(decay=0.5)], **more))
+
+
+def test_a_run_with_weight_averaging_resumes(ranks):
+    assert_matches_ddp(ranks(1), resume_with_an_average, EXCLUDING)
 
 
 def test_any_other_missing_key_is_refused(ranks, saved, tmp_path):
