@@ -25,12 +25,11 @@ def data_name(token: str, rank: int) -> str:
 def staging(path: str | Path) -> Iterator[tuple[str, str]]:
     """Where the ranks are to write, and the token for their names. If the block ends well, that becomes `path`."""
     token = uuid.uuid4().hex
+    filesystem, location = fsspec.core.url_to_fs(str(path))
     with files.explaining_failure(path):
-        files.require_replaceable(path)
-    if (
-        target := files.local_path(path)
-    ) is None:  # Object stores cannot rename, and show a file only when it is whole.
-        filesystem, location = fsspec.core.url_to_fs(str(path))
+        if not filesystem.exists(f"{location}/{INDEX}"):  # Otherwise the folder stays, with any other files in it.
+            files.require_replaceable(path)
+    if (target := files.local_path(path)) is None:  # Object stores cannot rename, and show only whole files.
         if filesystem.isfile(location):
             raise FileExistsError(f"{path} is a file. On this file system, a folder cannot take its place in one step.")
         filesystem.makedirs(location, exist_ok=True)

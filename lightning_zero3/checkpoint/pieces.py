@@ -64,7 +64,7 @@ def assemble(
             if lazy and placeholder.nbytes >= _SMALL_BYTES:
                 made[key] = wrap(Source(f"a tensor of {folder}", placeholder.numel(), home), placeholder, HOST)
             else:
-                made[key] = shown_in(home.read(home.dtype, HOST), placeholder)
+                made[key] = shown_in(home.joined(), placeholder)
         return made[key]
 
     def part(value: Any, lazy: bool) -> Any:
@@ -85,12 +85,21 @@ class _InPieces(Home):
             raise DamagedError(f"the pieces of a tensor of the shape {tuple(like.shape)} do not cover it")
 
     def read(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        try:
+            return self.joined().to(device, dtype)
+        except DamagedError as error:  # All pieces were sound when the checkpoint was opened.
+            raise RuntimeError(
+                f"A tensor still reads from the checkpoint {self._folder}, which has been replaced or removed since it "
+                f"was loaded: {error}. Where a hook keeps a tensor of a checkpoint, keep its `.clone()`."
+            ) from None
+
+    def joined(self) -> Tensor:
         trim_heap(self._nbytes)
         values = torch.empty(self._nbytes, dtype=torch.uint8, device=HOST)
         memory = values.numpy().data
         for piece, content in _read(self._folder, self._pieces):
             memory[piece.start : piece.start + piece.nbytes] = content
-        return values.view(self.dtype).to(device, dtype)
+        return values.view(self.dtype)
 
 
 def _read(folder: str, pieces: list[Piece]) -> Iterator[tuple[Piece, bytes]]:

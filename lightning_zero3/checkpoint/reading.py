@@ -18,10 +18,11 @@ import torch
 
 from lightning_zero3.checkpoint import extension, files, pieces
 from lightning_zero3.checkpoint.agreement import Meet, alone, failing_together
+from lightning_zero3.checkpoint.nesting import map_tensors
 
 LOADING = "the loading of a checkpoint"
 _READ_BYTES = 1 << 22
-TRAINERS_PARTS = ("state_dict", "optimizer_states", extension.KEY)
+TRAINERS_PARTS = ("state_dict", extension.UNAVERAGED, "optimizer_states", extension.KEY)
 _PICKLE_START = b"\x80"  # Of what `torch.save` wrote before it wrote zips.
 
 
@@ -53,12 +54,21 @@ def load(
                 checkpoint = pieces.assemble(checkpoint, folder, table, restored)
         elif extension.part(checkpoint, "shards"):
             raise ValueError(f"{path} is only the index of a sharded checkpoint. Give the path of its folder.")
+    with failing_together(meet, LOADING):  # Only now has every piece been checked, by one rank or another.
+        _copy_extra_state(checkpoint)
     return checkpoint
 
 
 def is_folder(path: str | Path) -> bool:
     filesystem, location = fsspec.core.url_to_fs(str(path))
     return filesystem.isdir(location)
+
+
+def _copy_extra_state(checkpoint: dict[str, Any]) -> None:
+    """A module copies its weights out of a state dict, but keeps what `set_extra_state` is handed."""
+    for weights in (checkpoint, *(entry for entry in checkpoint.values() if isinstance(entry, dict))):
+        for name in [name for name in weights if str(name).rpartition(".")[2] == "_extra_state"]:
+            weights[name] = map_tensors(torch.clone, weights[name])
 
 
 def _damaged(path: object, cause: object) -> RuntimeError:

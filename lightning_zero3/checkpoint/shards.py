@@ -120,10 +120,12 @@ def prepare(checkpoint: dict[str, Any], rank: int, meet: Meet) -> ShardedSave:
     in_planes = {repr(place): tensor for place, tensor in tensors.items() if _planes_of(tensor)}
     own = {place: _description(tensor) for place, tensor in in_planes.items()}
     everyones = meet(SAVING, own)
+    # Fabric and `WeightAveraging` have state dicts under other keys.
+    state_dicts = {"state_dict"} | {place[0] for place in tensors if len(place) == 2 and repr(place) in own}
     records: dict[object, _Record] = {}
     for place, tensor in tensors.items() if rank == 0 else ():
         is_split = repr(place) in own and all(theirs.get(repr(place)) == own[repr(place)] for theirs in everyones)
-        if is_split or (place[0] == "state_dict" and _is_ordinary(tensor)):
+        if is_split or (place[0] in state_dicts and _is_ordinary(tensor)):
             records.setdefault(identity(tensor), _Record([], blank_like(tensor), is_split)).places.append(place)
     places = meet(SAVING, [repr(record.places[0]) if record.is_split else None for record in records.values()])[0]
 

@@ -88,6 +88,18 @@ def resident_bytes(path):
     return sum(1024 * int(mapping.split("Rss:")[1].split()[0]) for mapping in mappings)
 
 
+def is_mapped(tensor, path):
+    lines = (line for line in Path("/proc/self/maps").read_text().splitlines() if line.endswith(str(path)))
+    return any(tensor.data_ptr() in range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines)
+
+
+def test_the_weights_beside_an_average_stay_in_the_file_and_extra_state_does_not(tmp_path):
+    weights = {"a": torch.ones(9), "b._extra_state": [torch.ones(9)]}
+    torch.save({"state_dict": weights, "current_model_state": weights}, path := tmp_path / "a.ckpt")
+    for loaded in reading.load(path, True).values():
+        assert is_mapped(loaded["a"], path) and not is_mapped(loaded["b._extra_state"][0], path)
+
+
 @pytest.mark.skipif(not os.access("/proc/self/pagemap", os.R_OK), reason="needs the kernel's page table")
 def test_pages_that_were_read_are_given_back_and_edits_are_kept(tmp_path):
     values, path = torch.arange(2.0**21), tmp_path / "a.ckpt"

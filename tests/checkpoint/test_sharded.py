@@ -8,6 +8,7 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 
 from lightning_zero3 import Zero3Strategy
@@ -27,7 +28,8 @@ from tests.checkpoint.test_lightning import (
 )
 from tests.checkpoint.test_refusals import refusal
 from tests.cli.test_export import assert_equal, exported
-from tests.oracle import CROWDED, DDP, ON_DEVICE, STARVED, assert_matches_ddp, assert_same, make_trainer, observe
+from tests.oracle import CROWDED, DDP, ON_DEVICE, STARVED, assert_matches_ddp, assert_same, make_trainer, observe, see
+from tests.plugins import test_fabric
 
 FORM = {"state_dict_type": "sharded"}
 SHARDED = CROWDED | FORM
@@ -112,6 +114,64 @@ def test_torchs_own_reader_loads_it(both):
     }
     dcp.load(state, checkpoint_id=both / "sharded", no_dist=True)
     assert_equal(state, {"state_dict": full["state_dict"], "optimizer_states.0.state.1.exp_avg": moment})
+
+
+def save_under_fabric(launch, folder):
+    model = (fabric := launch()).setup(nn.BatchNorm1d(4))
+    model(torch.randn(3, 4, device=fabric.device))
+    fabric.save(folder / "a.ckpt", {"model": model})
+    wanted = {"model": {name: value.clone().cpu() for name, value in model.state_dict().items()}}
+    by_torch = torch.utils._pytree.tree_map(torch.zeros_like, wanted)
+    dcp.load(by_torch, checkpoint_id=folder / "a.ckpt", no_dist=True)
+    assert_equal(by_torch, wanted)
+
+
+def test_torchs_own_reader_finds_the_buffers_of_a_fabric_model(ranks):
+    ranks(1).run(test_fabric.observe, save_under_fabric, FORM)
+
+
+class Remembers(Resumable):
+    bank = torch.linspace(1, 2, 20)
+
+    def get_extra_state(self):
+        return self.bank
+
+    def set_extra_state(self, state):
+        self.bank = state
+
+    def on_train_epoch_start(self):
+        see("bank", self.bank)
+
+
+def resume_and_replace(trainer):
+    for epochs, path in ((1, None), (3, "last")):
+        saver = ModelCheckpoint(save_last=True)
+        trainer(max_epochs=epochs, callbacks=[saver], enable_checkpointing=True).fit(Remembers(), ckpt_path=path)
+
+
+def test_extra_state_outlives_its_checkpoint(ranks):
+    assert_matches_ddp(ranks(1), partial(lazily, resume_and_replace), SHARDED)
+
+
+def test_a_tensor_that_outlives_its_checkpoint_says_what_to_do(both, tmp_path):
+    shutil.copytree(both / "sharded", path := tmp_path / "a.ckpt")
+    with patch.object(pieces, "_SMALL_BYTES", 0):
+        kept = reading.load(path, True)["state_dict"]["filter"]
+    files.remove(path)
+    with pytest.raises(RuntimeError, match=rf"{path}, which has been replaced or removed.*clone"):
+        kept.sum()
+
+
+def save_beside_a_note(path):
+    (trainer := make_trainer(FORM, max_epochs=1)).fit(Resumable())
+    trainer.save_checkpoint(path)
+    (path / "config.json").write_text("{}")
+    trainer.save_checkpoint(path, weights_only=True)
+
+
+def test_another_file_in_a_checkpoint_stays_and_stops_no_save(ranks, tmp_path):
+    ranks(1).run(save_beside_a_note, path := tmp_path / "a.ckpt")
+    assert "optimizer_states" not in reading.load(path, True) and (path / "config.json").read_text() == "{}"
 
 
 def flip(file):
