@@ -66,13 +66,12 @@ class Plan:
         return sum(entry.nbytes for entry in self.entries)
 
 
-def plan(checkpoint: Mapping[str, Any], dtype: torch.dtype | None, prefix: str) -> Plan:
+def plan(checkpoint: Mapping[str, Any], dtype: torch.dtype | None, prefix: str, key: str | None = None) -> Plan:
     """Of tied names the first is written, which is the one that transformers expects: the embedding's."""
-    if not isinstance(checkpoint.get("state_dict"), Mapping):
-        raise ValueError('The file has no "state_dict", so it is not a Lightning checkpoint.')
-    tensors = {name: value for name, value in checkpoint["state_dict"].items() if isinstance(value, Tensor)}
+    key = _chosen_key(checkpoint, key)
+    tensors = {name: value for name, value in checkpoint[key].items() if isinstance(value, Tensor)}
     prefix = prefix and prefix.removesuffix(".") + "."
-    new_names, masters = _renamed(list(tensors), prefix), extension.part(checkpoint, "masters")
+    new_names, masters = _renamed(list(tensors), prefix), _masters_under(key, checkpoint)
     tied: dict[Hashable, list[str]] = {}
     for name in sorted(tensors, key=lambda name: not name.startswith(prefix)):
         tied.setdefault(_identity(name, tensors[name]), []).append(name)
@@ -83,7 +82,7 @@ def plan(checkpoint: Mapping[str, Any], dtype: torch.dtype | None, prefix: str) 
         ties.update((new_names[other], new_names[first]) for other in others)
     entries.sort(key=lambda entry: -entry.dtype.itemsize)  # Each then starts aligned for its dtype.
     notable = {
-        "These are not tensors, and are left out": [name for name in checkpoint["state_dict"] if name not in tensors],
+        "These are not tensors, and are left out": [name for name in checkpoint[key] if name not in tensors],
         "These frozen weights are not in the checkpoint": list(extension.part(checkpoint, "frozen")),
         f"These do not start with {prefix!r}, and keep their names": [n for n in tensors if not n.startswith(prefix)],
     }
@@ -104,6 +103,32 @@ def write(plan: Plan, file: IO[bytes], on_progress: Callable[[int], object]) -> 
         for tile in _tiles(entry, pages):
             file.write(tile.view(torch.uint8).numpy().data)
             on_progress(tile.nbytes)
+
+
+def _chosen_key(checkpoint: Mapping[str, Any], key: str | None) -> str:
+    """Under Fabric, the program names the entries."""
+    keys = [name for name, entry in checkpoint.items() if _holds_weights(entry)]
+    if key is None and isinstance(checkpoint.get("state_dict"), Mapping):
+        return "state_dict"
+    if not keys:
+        raise ValueError('The file has no "state_dict", and no other entry that is a dictionary of weights.')
+    if key is None and len(keys) == 1:
+        return keys[0]
+    if key is None or key not in keys:
+        raise ValueError(f"The checkpoint has weights under {listed(keys)}. Choose one of these with --key.")
+    return key
+
+
+def _holds_weights(entry: object) -> bool:
+    return isinstance(entry, Mapping) and any(isinstance(value, Tensor) for value in entry.values())
+
+
+def _masters_under(key: str, checkpoint: Mapping[str, Any]) -> Mapping[str, Tensor]:
+    """An average has none, even where a master of the trained weight would round to it."""
+    masters = extension.part(checkpoint, "masters")
+    if "pytorch-lightning_version" in checkpoint:  # A Trainer's.
+        return masters if key == (extension.UNAVERAGED if extension.UNAVERAGED in checkpoint else "state_dict") else {}
+    return {name.removeprefix(f"{key}."): master for name, master in masters.items() if name.startswith(f"{key}.")}
 
 
 def _renamed(names: list[str], prefix: str) -> dict[str, str]:

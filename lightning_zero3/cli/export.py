@@ -20,6 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="of floating-point tensors, taken from the fp32 masters where there are any (default: as saved)",
     )
     parser.add_argument(
+        "--key", help='the entry that has the weights (default: "state_dict", or else the only one with any)'
+    )
+    parser.add_argument(
         "--strip-prefix", default="", metavar="PREFIX", help='remove this, such as "model", from the names that have it'
     )
     parser.add_argument(
@@ -36,7 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     output = _output_file(arguments.output, arguments.checkpoint)
     try:
-        checkpoint = reading.load(arguments.checkpoint, weights_only=not arguments.trust_checkpoint)
+        checkpoint = reading.load(arguments.checkpoint, weights_only=not arguments.trust_checkpoint, restored=None)
     except pickle.UnpicklingError as error:
         if arguments.trust_checkpoint:
             raise ValueError(str(error)) from error
@@ -46,7 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
             "if you trust the file, pass --trust-checkpoint."
         ) from error
     dtype = getattr(torch, _DTYPES[arguments.dtype]) if arguments.dtype else None
-    plan = export.plan(checkpoint, dtype, arguments.strip_prefix)
+    plan = export.plan(checkpoint, dtype, arguments.strip_prefix, arguments.key)
     for warning in plan.warnings:
         print(f"lightning-zero3 export: warning: {warning}", file=sys.stderr)
     with (

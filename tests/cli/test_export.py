@@ -5,17 +5,21 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import fsspec
 import pytest
 import safetensors.torch
 import torch
+from lightning.pytorch.callbacks import EMAWeightAveraging
 
 from lightning_zero3.checkpoint import export, reading
+from lightning_zero3.checkpoint.extension import KEY
 from lightning_zero3.cli import main
 from tests.checkpoint.test_checkpoints import FIXTURES, Resumable
-from tests.checkpoint.test_safety import resident_bytes, room_for
-from tests.oracle import CROWDED, make_trainer
+from tests.checkpoint.test_safety import is_mapped, resident_bytes, room_for
+from tests.oracle import CROWDED, block, make_trainer
+from tests.plugins import test_fabric
 from tests.plugins.test_hugging_face import Transformer
 
 OLD = FIXTURES / "version-1.ckpt"
@@ -59,6 +63,45 @@ def test_an_edited_weight_wins_over_its_master(tmp_path):
     old["state_dict"]["tied.bias"][0] = wanted[0] = 7
     torch.save(old, tmp_path / "a.ckpt")
     assert_equal(exported(tmp_path / "a.ckpt", tmp_path, "--dtype", "float32")["tied.bias"], wanted)
+
+
+def save_an_average(path):
+    class Saves(Resumable):
+        def on_train_epoch_end(self):
+            self.trainer.save_checkpoint(path)
+
+    make_trainer({}, [EMAWeightAveraging(decay=0.1)], precision="bf16-true").fit(Saves())
+
+
+def test_an_average_gets_nothing_from_the_masters_of_the_trained_weights(ranks, tmp_path):
+    ranks(1).run(save_an_average, path := tmp_path / "a.ckpt")
+    whole = torch.load(path)
+    for flags, wanted in (([], whole["state_dict"]), (["--key", "current_model_state"], whole[KEY]["masters"])):
+        got = exported(path, tmp_path, "--dtype", "fp32", *flags)
+        assert_equal(got["net.0.weight"], wanted["net.0.weight"].float())
+
+
+def export_from_fabric(launch, folder):
+    fabric = launch()
+    model, optimizer = fabric.setup(net := block(), test_fabric.adamw(net))
+    test_fabric.train(fabric, model, optimizer)
+    fabric.save(folder / "a.ckpt", {"model": model, "optimizer": optimizer, "step": torch.tensor(4)})
+    masters = reading.load(folder / "a.ckpt", True)[KEY]["masters"]
+    wanted = {name: masters[f"model.{name}"] for name in net.state_dict()}
+    assert_equal(exported(folder / "a.ckpt", folder, "--dtype", "fp32"), wanted)
+
+
+@pytest.mark.parametrize("form", ["full", "sharded"])
+def test_a_fabric_checkpoint_with_its_masters(ranks, form):
+    ranks(1).run(test_fabric.observe, export_from_fabric, {"state_dict_type": form}, precision="bf16-true")
+
+
+def test_of_several_models_one_must_be_chosen(tmp_path, capsys):
+    torch.save({"teacher": {"a": torch.ones(1)}, "student": {"b": torch.ones(2)}}, path := tmp_path / "a.ckpt")
+    for flags in ([], ["--key", "pupil"]):
+        assert main(["export", str(path), str(tmp_path), *flags]) == 1
+        assert 'under "teacher", "student". Choose one of these with --key' in capsys.readouterr().err
+    assert list(exported(path, tmp_path, "--key", "student")) == ["b"]
 
 
 def test_any_geometry_and_dtype(tmp_path, capsys):
@@ -158,6 +201,13 @@ def test_only_one_tensor_is_in_memory_at_a_time(tmp_path):
     plan = export.plan(reading.load(path, True), torch.bfloat16, "")
     export.write(plan, io.BytesIO(), lambda _: resident.append(resident_bytes(path)))
     assert len(resident) == 16 and max(resident) < path.stat().st_size / 4
+
+
+def test_no_entry_is_copied_out_of_the_file(tmp_path):
+    path = saved(tmp_path, {"a": torch.ones(1)}, optimizer={"state": {0: torch.ones(9)}})
+    with patch.object(export, "plan", wraps=export.plan) as plan:
+        exported(path, tmp_path)
+    assert is_mapped(plan.call_args.args[0]["optimizer"]["state"][0], path)
 
 
 def test_python_runs_the_package_as_the_command():
