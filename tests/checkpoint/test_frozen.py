@@ -117,5 +117,5 @@ def test_format_version_2_opens_without_frozen_weights(ranks, tmp_path):
 
 
 def test_the_option_is_a_yes_or_a_no():
-    with pytest.raises(ValueError, match="`exclude_frozen_parameters` must be one of 'true', .*'false'"):
+    with pytest.raises(ValueError, match=r"`exclude_frozen_parameters` must be one of 'true', .*'false'"):
         Zero3Strategy(exclude_frozen_parameters="lora")
