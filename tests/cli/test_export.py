@@ -70,7 +70,8 @@ def save_an_average(path):
         def on_train_epoch_end(self):
             self.trainer.save_checkpoint(path)
 
-    make_trainer({}, [EMAWeightAveraging(decay=0.1)], precision="bf16-true").fit(Saves())
+    model = Saves().bfloat16()  # The average keeps the dtype that the model was built in.
+    make_trainer({}, [EMAWeightAveraging(decay=0.1)], precision="bf16-true", limit_val_batches=0).fit(model)
 
 
 def test_an_average_gets_nothing_from_the_masters_of_the_trained_weights(ranks, tmp_path):
