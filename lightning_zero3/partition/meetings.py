@@ -68,7 +68,9 @@ class Meetings:
                 self._serve(whats, values)
         for rank, theirs in enumerate(whats):
             if theirs != what:
-                raise RuntimeError(f"Rank {self.rank} came to {what}, but rank {rank} to {theirs}. {LOCKSTEP}")
+                error = RuntimeError(f"Rank {self.rank} came to {what}, but rank {rank} to {theirs}. {LOCKSTEP}")
+                self.watch.post_failure(error)  # Inside a callback's `on_exception`, nobody else would.
+                raise error
         return list(values)
 
     def enlist(self, server: Server) -> int:

@@ -1,17 +1,20 @@
 """Shards the second model that `WeightAveraging` and `StochasticWeightAveraging` keep, like optimizer state.
 
 Their arithmetic runs as it is, on sharded tensors. They only have to be kept from putting their copy on the GPU.
+An average of 16-bit weights is kept in fp32, like their masters.
 """
 
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.utilities import rank_zero_info
 
+from lightning_zero3.checkpoint.pages import MappedPages
+from lightning_zero3.ops.master import master_dtype
 from lightning_zero3.optim import unfused
 from lightning_zero3.partition.partitioner import Partitioner
 from lightning_zero3.partition.plane import HOST
@@ -28,8 +31,9 @@ def averages_off_the_device(trainer: Trainer, engine: Engine) -> Iterator[None]:
     with ExitStack() as stack:
         for callback in _averagers(trainer):
             if isinstance(callback, WeightAveraging):
-                stack.enter_context(running_within(callback, "setup", partial(_copying, callback, engine)))
-                stack.enter_context(running_within(callback, "_swap_models", partial(_swapping, engine)))
+                stack.enter_context(running_within(callback, "setup", partial(_copying, callback, engine, stack)))
+                stack.enter_context(running_within(callback, "_swap_models", partial(_showing_masters, engine)))
+                stack.enter_context(running_within(callback, "on_load_checkpoint", MappedPages))
             else:  # It would move the copy to its `device` in mid-run.
                 stack.enter_context(setting(callback, _device=None))
         yield
@@ -43,7 +47,7 @@ def shard_averages(trainer: Trainer, partitioner: Partitioner) -> None:
             continue
         rank_zero_info(f"lightning-zero3 keeps {type(callback).__name__}'s average with the optimizer's state.")
         for name, parameter in average.named_parameters():
-            values = parameter.detach().to(HOST, copy=True).contiguous()
+            values = parameter.detach().to(HOST, master_dtype(parameter.dtype), copy=True).contiguous()
             with team.attending:  # As the weights themselves, it starts from rank 0's values.
                 team.meet(what := f"the average of {name}")
                 team.broadcast(values.view(-1), what)
@@ -58,15 +62,15 @@ def _averagers(trainer: Trainer) -> list[Averager]:
 
 
 @contextmanager
-def _copying(callback: WeightAveraging, engine: Engine) -> Iterator[None]:
+def _copying(callback: WeightAveraging, engine: Engine, run: ExitStack) -> Iterator[None]:
     """It calls `configure_model` by itself, and warns that this will not be sharded."""
     with setting(callback, _device=HOST), engine.building(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*WeightAveraging doesn't support sharding")
         yield
+    if (average := callback._average_model) is not None:
+        run.enter_context(running_within(average, "update_parameters", partial(_showing_masters, engine)))
 
 
-@contextmanager
-def _swapping(engine: Engine) -> Iterator[None]:
-    """A swap of the 16-bit values, for each validation, would wipe out the rest of the masters."""
-    with unfused.showing_masters(engine.partitioner.bound if engine.partitioner else ()):
-        yield
+def _showing_masters(engine: Engine) -> AbstractContextManager[None]:
+    """Or the swap of 16-bit values for each validation would wipe out the rest of the masters."""
+    return unfused.showing_masters(engine.partitioner.bound if engine.partitioner else ())

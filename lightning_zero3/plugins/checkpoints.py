@@ -57,8 +57,7 @@ class Checkpoints:
                 frozen.report(names, strict, path)
         with MappedPages(), frozen.excusing(module, left_out):
             module.load_state_dict(checkpoint["state_dict"], strict=strict)
-        if left_out:  # So what it does have is not to be had elsewhere.
-            self._trained.update(checkpoint["state_dict"])
+        self._trained.update(checkpoint["state_dict"])  # What a checkpoint has may not be had anywhere else.
 
     def restore_optimizers(self, checkpoint: Mapping[str, Any]) -> None:
         optimizers, states = self._strategy.optimizers, checkpoint["optimizer_states"]

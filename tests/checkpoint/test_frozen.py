@@ -119,3 +119,24 @@ def test_format_version_2_opens_without_frozen_weights(ranks, tmp_path):
 def test_the_option_is_a_yes_or_a_no():
     with pytest.raises(ValueError, match=r"`exclude_frozen_parameters` must be one of 'true', .*'false'"):
         Zero3Strategy(exclude_frozen_parameters="lora")
+
+
+class Stateless(Resumable):
+    """Nothing but the checkpoint shows that its last layer was once trained."""
+
+    def on_train_epoch_start(self):
+        self.net[2].requires_grad_(self.current_epoch == 0)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def resume_and_save(path):
+    for epochs, resumed in ((2, None), (3, path)):
+        (trainer := make_trainer(EXCLUDING, max_epochs=epochs)).fit(Stateless(), ckpt_path=resumed)
+        trainer.save_checkpoint(path)
+
+
+def test_what_a_resumed_checkpoint_had_stays_in_the_next(ranks, tmp_path):
+    ranks(1).run(resume_and_save, path := tmp_path / "a.ckpt")
+    assert "net.2.weight" in torch.load(path)["state_dict"]

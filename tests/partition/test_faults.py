@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from torch import nn
 
 from lightning_zero3.ops.native import NativeKernels
@@ -237,3 +238,14 @@ def _outputs_after_an_exception():
 @pytest.mark.parametrize("size", [1, 2])
 def test_after_an_exception_the_module_is_usable_and_trains_again(ranks, size):
     assert ranks(size).run(_outputs_after_an_exception) == [nn.Parameter] * size
+
+
+class FailsAlone(Program):
+    def training_step(self, inputs, index):
+        return self.error(inputs) / (1 / (index - 2) if self.global_rank == 0 else 1)
+
+
+def test_a_save_on_exception_does_not_keep_the_other_rank_waiting(ranks, tmp_path):
+    settings = {"callbacks": [OnExceptionCheckpoint(tmp_path)], "enable_checkpointing": True}
+    first, second = failures(ranks(2), FailsAlone, OFFLOADED, default_root_dir=tmp_path, **settings)
+    assert "ZeroDivisionError" in first and "came to" in second and (tmp_path / "on_exception.ckpt").exists()

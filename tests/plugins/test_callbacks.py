@@ -154,8 +154,8 @@ def test_each_rank_holds_its_share_of_an_average(ranks):
 
 
 def _fit_in_bf16(validates, trainer):
-    average = callbacks.EMAWeightAveraging(decay=0.7)
-    trainer(callbacks=[average], precision="bf16-true", limit_val_batches=int(validates)).fit(Program())
+    average = callbacks.WeightAveraging()
+    trainer(callbacks=[average], precision="bf16-true", limit_val_batches=int(validates)).fit(Program().bfloat16())
 
 
 def test_swapping_in_the_average_for_validation_keeps_the_masters(ranks):
