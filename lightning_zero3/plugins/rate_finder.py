@@ -9,20 +9,24 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import fsspec
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import LearningRateFinder
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.utilities import CombinedLoader, rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.parsing import lightning_getattr, lightning_hasattr, lightning_setattr
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
+from torchmetrics import Metric
 
 from lightning_zero3.plugins.options import read_switch_or_name
 from lightning_zero3.plugins.tuning import finders_of, is_tuners_run
-from lightning_zero3.plugins.wrapping import setting
+from lightning_zero3.plugins.wrapping import overriding, running_within, setting
 
 _USUAL_NAMES = ("lr", "learning_rate")
 _STEPS, _DECADE_POINTS, _SKIPPED_POINTS = 100, 12, 10  # Of Lightning's search, from 1e-8 to 1, and its suggestion.
@@ -61,7 +65,7 @@ class RateFinder:
         """On resuming, the attribute gets the rate that the first run found."""
         for name, rate in found.items():
             if self._wish and lightning_hasattr(module, name):
-                lightning_setattr(module, name, rate)
+                _adopt(module, name, rate)
                 self.found = {name: rate}
 
     def run(self, trainer: Trainer, build_optimizers: Callable[[], None]) -> None:
@@ -77,12 +81,14 @@ class RateFinder:
             if (suggestion := curve.suggestion()) is None:
                 raise RuntimeError(
                     f"`auto_lr_find` got only {len(curve.results['loss'])} points, too few or not finite. The search "
-                    f"ends early if the loss is negative or grows fourfold. Nothing was trained. {_OR_TUNER}"
+                    "ends early if the loss is negative or grows fourfold, and takes no point from an epoch of fewer "
+                    f"batches than `accumulate_grad_batches`. Nothing was trained. {_OR_TUNER}"
                 )
             rate = self.found[name] = suggestion
             _warn_of_noise(curve, name, rate)
         finally:
             lightning_setattr(module, name, rate)
+        _adopt(module, name, rate)
         rank_zero_info(f"`auto_lr_find` has set `{name}` to {rate:.3g}.")
 
     def _attribute(self, module: LightningModule) -> str:
@@ -95,6 +101,14 @@ class RateFinder:
             f"{' or '.join(f'`{name}`' for name in names)}. Add one and use it in `configure_optimizers`, or give "
             "`auto_lr_find` the name of yours."
         )
+
+
+def _adopt(module: LightningModule, name: str, rate: float) -> None:
+    """Loggers get the hyperparameters from a copy, which Lightning took in `__init__`."""
+    lightning_setattr(module, name, rate)
+    for owner in (module, module.trainer.datamodule):  # type: ignore[attr-defined]
+        if name in (logged := getattr(owner, "_hparams_initial", {})):
+            logged[name] = rate
 
 
 def _check_optimizer(trainer: Trainer, name: str, build_optimizers: Callable[[], None]) -> None:
@@ -116,9 +130,23 @@ def _check_optimizer(trainer: Trainer, name: str, build_optimizers: Callable[[],
 def _search(trainer: Trainer) -> Any:
     assert trainer.model is not None
     finder = LearningRateFinder(num_training_steps=_STEPS, update_attr=False)
-    with trainer.model.register_forward_hook(_GlobalLoss(trainer)):
-        finder.lr_find(trainer, trainer.lightning_module)
+    module = trainer.lightning_module
+    with (
+        trainer.model.register_forward_hook(_GlobalLoss(trainer)),
+        overriding(module, "lr_scheduler_step", partial(LightningModule.lr_scheduler_step, module)),
+        running_within(trainer.precision_plugin, "_after_closure", partial(_ending_at_the_curves_rate, trainer)),
+    ):
+        finder.lr_find(trainer, module)
     return finder.optimal_lr
+
+
+@contextmanager
+def _ending_at_the_curves_rate(trainer: Trainer) -> Iterator[None]:
+    """Around the last hooks before an update. A module may write its own schedule into the groups."""
+    yield
+    scheduler = trainer.lr_scheduler_configs[0].scheduler
+    for group in scheduler.optimizer.param_groups:
+        group["lr"] = scheduler.get_last_lr()[0]
 
 
 @contextmanager
@@ -126,12 +154,15 @@ def _undoing_a_search(trainer: Trainer) -> Iterator[None]:
     """Lightning's finder restores what a checkpoint holds. This does the rest, and lifts the limits on the epochs."""
     loop, had_data = trainer.fit_loop, trainer.train_dataloader is not None
     with isolate_rng(), ExitStack() as stack:
-        no_validation = {"check_val_every_n_epoch": sys.maxsize, "val_check_interval": 1.0, "limit_val_batches": 0}
-        stack.enter_context(setting(trainer, callbacks=[], loggers=[], ckpt_path=None, **no_validation))
+        loggers = [DummyLogger()] if trainer.loggers else []  # The module's hooks may use `self.logger`.
+        stack.enter_context(setting(trainer, callbacks=[], loggers=loggers, ckpt_path=None))
+        stack.enter_context(setting(trainer, check_val_every_n_epoch=sys.maxsize, limit_val_batches=0))
+        if hasattr(trainer, "val_check_interval"):  # It has none if it was given a time.
+            stack.enter_context(setting(trainer, val_check_interval=1.0))
         stack.enter_context(setting(loop, min_epochs=None, max_epochs=_STEPS))  # An epoch has a step or more.
         stack.enter_context(setting(loop.epoch_loop, min_steps=None, max_steps=loop.max_steps))
-        for parameter in trainer.lightning_module.parameters():  # The module may unfreeze some in a later epoch.
-            stack.enter_context(setting(parameter, requires_grad=parameter.requires_grad))
+        stack.enter_context(_resetting_the_module(trainer.lightning_module))
+        stack.enter_context(_rewinding_loaders(loop._data_source))
         yield
         trainer.optimizers, trainer.strategy.lr_scheduler_configs = [], []
     trainer.lightning_module.zero_grad()
@@ -142,6 +173,39 @@ def _undoing_a_search(trainer: Trainer) -> Iterator[None]:
     if had_data:  # Setting it up draws a random number, which a fresh fit has drawn by now or draws later.
         with isolate_rng():
             loop.setup_data()
+
+
+@contextmanager
+def _resetting_the_module(module: LightningModule) -> Iterator[None]:
+    """Its hooks may freeze, unfreeze or change the mode of a part in a later epoch."""
+    with ExitStack() as stack:
+        for parameter in module.parameters():
+            stack.enter_context(setting(parameter, requires_grad=parameter.requires_grad))
+        for part in module.modules():
+            stack.enter_context(setting(part, training=part.training))
+            if isinstance(part, Metric) and not part.update_called:
+                stack.callback(part.reset)
+        yield
+
+
+@contextmanager
+def _rewinding_loaders(source: Any) -> Iterator[None]:
+    """Loaders that outlive the search get back their state, and that of their generators, as it first met them."""
+    request = source.dataloader
+
+    def noting() -> Any:
+        given = request()
+        for loader in (given if isinstance(given, CombinedLoader) else CombinedLoader(given)).flattened:
+            batcher = getattr(loader, "batch_sampler", None)
+            for owner in (loader, batcher, getattr(loader, "sampler", None), getattr(batcher, "sampler", None)):
+                if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
+                    rewinds.callback(generator.set_state, generator.get_state())
+            if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict"):
+                rewinds.callback(loader.load_state_dict, deepcopy(loader.state_dict()))
+        return given
+
+    with ExitStack() as rewinds, overriding(source, "dataloader", noting):
+        yield
 
 
 class _GlobalLoss:

@@ -18,16 +18,24 @@ def setting(owner: object, **values: Any) -> Iterator[None]:
 
 
 @contextmanager
-def running_within(owner: object, method: str, context: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
-    """Have each call of one object's method run in a new `context()`."""
+def overriding(owner: object, method: str, function: Callable[..., Any]) -> Iterator[None]:
+    """Unlike `setting`, it leaves no bound method in the object, which a copy of it would share."""
     own, was_set = getattr(owner, method), method in vars(owner)
+    setattr(owner, method, function)
+    try:
+        yield
+    finally:
+        setattr(owner, method, own) if was_set else delattr(owner, method)
+
+
+def running_within(
+    owner: object, method: str, context: Callable[[], AbstractContextManager[Any]]
+) -> AbstractContextManager[None]:
+    """Have each call of one object's method run in a new `context()`."""
+    own = getattr(owner, method)
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         with context():
             return own(*args, **kwargs)
 
-    setattr(owner, method, wrapper)
-    try:
-        yield
-    finally:
-        setattr(owner, method, own) if was_set else delattr(owner, method)
+    return overriding(owner, method, wrapper)

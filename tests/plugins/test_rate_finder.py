@@ -7,11 +7,14 @@ from unittest.mock import patch
 
 import pytest
 import torch
+import torchmetrics
 from lightning.pytorch.callbacks import LearningRateFinder
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.tuner import Tuner
+from lightning.pytorch.tuner.lr_finder import _LRFinder
 from torch import nn
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, WeightedRandomSampler
 
 from lightning_zero3 import Zero3Precision
 from lightning_zero3.plugins import rate_finder
@@ -153,6 +156,75 @@ def test_the_fit_that_follows_is_a_fresh_fit_at_that_rate(ranks, scheduler, prec
     (fresh,) = ranks(1).run(observe, partial(fit, lr=dict(found)["rate"][0]), OFFLOADED)
     assert_same([fresh[:-1]], [found[:-1]], tolerance=0)
     assert dict(found)["plots"] == [b"PNG"]
+
+
+class Stream:
+    position = 0
+
+    def __iter__(self):
+        for _ in range(6):
+            self.position += 1
+            yield torch.tensor(self.position / 50)
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+class Habitual(Tunable):
+    """Has state that no checkpoint holds."""
+
+    def extend(self):
+        super().extend()
+        self.mean = torchmetrics.MeanMetric()
+
+    def on_train_epoch_start(self):
+        self.logger.log_metrics({"begun": 1})
+        if self.current_epoch == 1:
+            self.net[-1].eval()
+
+    def training_step(self, batch, index):
+        self.mean.update(loss := self.error(batch["rows"] + batch["shift"]))
+        return loss
+
+
+def _fit_with_habits(lr, trainer):
+    rows, generator = torch.randn(36, WIDTH), torch.Generator().manual_seed(3)
+    loader = DataLoader(rows, 6, sampler=WeightedRandomSampler([1] * 36, 36, generator=generator))
+    trainer = trainer(val_check_interval="00:01:00:00")
+    trainer.logger = CSVLogger(trainer.default_root_dir)
+    with (
+        patch.multiple(rate_finder, _STEPS=14, _save_plot=print),
+        patch.object(_LRFinder, "suggestion", lambda _: 0.01),
+    ):
+        trainer.fit(model := Habitual(lr), {"rows": loader, "shift": Stream()})
+    see("mean", model.mean.compute())
+    see("logged", Path(trainer.log_dir, "hparams.yaml").read_text())
+
+
+def test_loaders_modes_metrics_and_the_logged_rate_are_those_of_a_fresh_fit(ranks):
+    fresh = ranks(1).run(observe, partial(_fit_with_habits, 0.01), DDP)
+    assert_same(fresh, ranks(1).run(observe, partial(_fit_with_habits, 0.5), AUTO))
+
+
+class SelfScheduling(Tunable):
+    def on_before_optimizer_step(self, optimizer):
+        optimizer.param_groups[0]["lr"] = self.lr * self.global_step / 500
+
+    def lr_scheduler_step(self, scheduler, metric):
+        scheduler.step(epoch=self.current_epoch)
+
+
+def _see_the_curve(kind, trainer):
+    with patch.multiple(rate_finder, _STEPS=14, _save_plot=lambda curve, _: see("curve", curve.results)):
+        trainer(max_steps=1).fit(kind())
+
+
+def test_a_modules_own_schedule_does_not_bend_the_curve(ranks):
+    plain, own = (ranks(1).run(observe, partial(_see_the_curve, kind), AUTO) for kind in (Tunable, SelfScheduling))
+    assert dict(own[0])["curve"] == dict(plain[0])["curve"]
 
 
 def _resume(trainer):
