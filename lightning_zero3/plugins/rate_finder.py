@@ -8,7 +8,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -24,6 +24,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 from torchmetrics import Metric
 
+from lightning_zero3.checkpoint import files
 from lightning_zero3.plugins.options import read_switch_or_name
 from lightning_zero3.plugins.tuning import finders_of, is_tuners_run
 from lightning_zero3.plugins.wrapping import overriding, running_within, setting
@@ -135,9 +136,34 @@ def _search(trainer: Trainer) -> Any:
         trainer.model.register_forward_hook(_GlobalLoss(trainer)),
         overriding(module, "lr_scheduler_step", partial(LightningModule.lr_scheduler_step, module)),
         running_within(trainer.precision_plugin, "_after_closure", partial(_ending_at_the_curves_rate, trainer)),
+        _failing_alone(trainer),
     ):
         finder.lr_find(trainer, module)
     return finder.optimal_lr
+
+
+@contextmanager
+def _failing_alone(trainer: Trainer) -> Iterator[None]:
+    """Lightning restores its checkpoint after a failure too. One rank cannot, and trying would hide the cause."""
+    connector, run, failures = trainer._checkpoint_connector, trainer.fit_loop.run, []
+    restore = connector.restore
+
+    def run_and_note() -> None:
+        try:
+            run()
+        except BaseException as error:
+            failures.append(error)
+            raise
+
+    def restore_or_raise(path: str) -> None:
+        if failures and trainer.world_size > 1:
+            with suppress(OSError):  # Another rank may be removing it.
+                files.remove(path)
+            raise failures.pop()
+        restore(path)
+
+    with overriding(trainer.fit_loop, "run", run_and_note), overriding(connector, "restore", restore_or_raise):
+        yield
 
 
 @contextmanager

@@ -272,3 +272,19 @@ def _refusals(trainer):
 
 def test_a_search_that_cannot_work_is_refused_with_nothing_changed(ranks):
     ranks(1).run(observe, _refusals, AUTO)
+
+
+class Failing(Tunable):
+    def training_step(self, inputs, index):
+        return self.error(inputs) if (self.global_rank, index) != (1, 2) else {}["the real cause"]
+
+
+def _fail_on_one_rank(trainer):
+    with pytest.raises((KeyError, RuntimeError), match="the real cause"):
+        (trainer := trainer()).fit(Failing())
+    assert os.listdir(trainer.default_root_dir) == []
+
+
+def test_a_rank_that_fails_in_the_search_is_named_and_no_file_is_left(ranks):
+    ranks(2).run(observe, _fail_on_one_rank, AUTO)
+    ranks(2).close()  # A collective is left unfinished.
