@@ -1,15 +1,17 @@
 """The strategy for Fabric. All the models that are set up share one partitioner, and so one budget."""
 
+import atexit
 import gc
 import os
+import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from lightning.fabric import connector
@@ -107,6 +109,9 @@ class Zero3FabricStrategy(DDPStrategy):
         device_type_of(self.accelerator)
         self._files.check_plugin()
         super().setup_environment()
+        atexit.unregister(_end_together)  # So that only the latest is kept alive.
+        if self.world_size > 1:
+            atexit.register(_end_together, self._engine)  # It runs before Lightning ends the process group.
 
     @contextmanager
     @override
@@ -132,7 +137,7 @@ class Zero3FabricStrategy(DDPStrategy):
             for key, model in self._models.items()
             for name in getattr(model, "_ddp_params_and_buffers_to_ignore", ())
         }
-        replica = Replica(module, engine.shard(rank_zero_info, fitting=True), fitting=True)
+        replica = _FabricReplica(module, engine.shard(rank_zero_info, fitting=True), fitting=True)
         replica.broadcast_buffers()
         self._replicas[key] = weakref.ref(replica)
         return replica
@@ -278,6 +283,25 @@ class Zero3FabricStrategy(DDPStrategy):
                 o for o in self._optimizers if kept.intersection(bindings_of(self.precision.main_params(o)))
             ]
             self._engine.attach(self._optimizers)
+
+
+def _end_together(engine: Engine) -> None:
+    """At exit. Rank 0 may go on alone to save or try the model, and may need this rank's shards for that."""
+    if (team := engine._team) is None or not torch.distributed.is_initialized():
+        return
+    if (uncaught := getattr(sys, "last_value", None)) is not None:
+        engine.give_up(uncaught)
+    elif team.has_deputy:
+        with suppress(RuntimeError, TimeoutError):  # A rank that still needs this one raises by itself.
+            team.meet("the end of the program")
+
+
+class _FabricReplica(Replica):
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(
+            "What `fabric.setup` returns cannot be copied or pickled under lightning-zero3. Use its `.module`, as in "
+            "`copy.deepcopy(model.module)`, and set the copy up if it is to be trained."
+        )
 
 
 class _SyncControl(_BackwardSyncControl):

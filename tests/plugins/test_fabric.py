@@ -1,9 +1,13 @@
 """A Fabric program gives what it gives under DDP."""
 
+import atexit
+import copy
 import io
+import sys
 from functools import partial
 from importlib import import_module
 from pathlib import Path
+from unittest.mock import patch
 
 import lightning as L
 import pytest
@@ -211,10 +215,48 @@ def _raw_and_filtered(launch, folder):
         fabric.load(folder / "a.ckpt", {"model": model, "optimizer": None})
     with pytest.raises(RuntimeError, match=r"requires you to call `fabric\.backward"):
         model(torch.ones(1, WIDTH, device=DEVICE)).sum().backward()
+    with pytest.raises(TypeError, match=r"Use its `\.module`"):
+        copy.deepcopy(model)
 
 
 def test_raw_files_filters_and_refusals(ranks):
     ranks(2).run(observe, _raw_and_filtered, {})
+
+
+def _penalised(launch, _):
+    fabric, model = launch(), block()
+    model, optimizer = fabric.setup(model, adamw(model))
+    for inputs in batches(fabric):
+        (slope,) = torch.autograd.grad(model.module(inputs.requires_grad_()).sum(), inputs, create_graph=True)
+        fabric.backward(loss := model(inputs).mean() + slope.square().sum())
+        optimizer.step()
+        optimizer.zero_grad()
+        see("loss", loss)
+
+
+def test_a_gradient_penalty_through_the_inner_module(ranks):
+    assert_matches_ddp(ranks(2), _penalised, CROWDED)
+
+
+def _end(fails, launch, folder):
+    with patch.object(atexit, "register") as register:
+        fabric = launch()
+    model, (at_exit, *arguments) = fabric.setup(block()), register.call_args.args
+    if fails and fabric.is_global_zero:
+        with pytest.raises(RuntimeError, match="rank 1 failed with KeyError: 'the real cause'"):
+            fabric.barrier()
+    elif fabric.is_global_zero:
+        torch.save(model.state_dict(), folder / "last.pt")
+    with patch.object(sys, "last_value", KeyError("the real cause") if fails else None, create=True):
+        at_exit(*arguments)
+    assert fails or (folder / "last.pt").exists()
+    fabric.strategy._engine.has_failed = fails
+
+
+def test_a_rank_stays_at_exit_while_another_reads_its_shards_and_tells_of_its_failure(ranks):
+    for fails in (False, True):
+        ranks(2).run(observe, partial(_end, fails), {"fetch": "all_gather"})
+    ranks(2).close()  # A collective is left unfinished.
 
 
 @pytest.mark.parametrize("namespace", ["lightning.fabric", "lightning_fabric"])
