@@ -179,6 +179,7 @@ def _ending_at_the_curves_rate(trainer: Trainer) -> Iterator[None]:
 def _undoing_a_search(trainer: Trainer) -> Iterator[None]:
     """Lightning's finder restores what a checkpoint holds. This does the rest, and lifts the limits on the epochs."""
     loop, had_data = trainer.fit_loop, trainer.train_dataloader is not None
+    _drop_loaders(trainer)  # Only those that the search asks for are rewound.
     with isolate_rng(), ExitStack() as stack:
         loggers = [DummyLogger()] if trainer.loggers else []  # The module's hooks may use `self.logger`.
         stack.enter_context(setting(trainer, callbacks=[], loggers=loggers, ckpt_path=None))
@@ -194,11 +195,15 @@ def _undoing_a_search(trainer: Trainer) -> Iterator[None]:
     trainer.lightning_module.zero_grad()
     trainer._logger_connector.reset_results()
     trainer._logger_connector.reset_metrics()
-    loop.teardown()
-    loop._combined_loader = None
+    _drop_loaders(trainer)
     if had_data:  # Setting it up draws a random number, which a fresh fit has drawn by now or draws later.
         with isolate_rng():
             loop.setup_data()
+
+
+def _drop_loaders(trainer: Trainer) -> None:
+    trainer.fit_loop.teardown()
+    trainer.fit_loop._combined_loader = None
 
 
 @contextmanager

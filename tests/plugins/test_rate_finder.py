@@ -161,6 +161,9 @@ def test_the_fit_that_follows_is_a_fresh_fit_at_that_rate(ranks, scheduler, prec
 class Stream:
     position = 0
 
+    def __len__(self):
+        return 6
+
     def __iter__(self):
         for _ in range(6):
             self.position += 1
@@ -190,7 +193,12 @@ class Habitual(Tunable):
         return loss
 
 
-def _fit_with_habits(lr, trainer):
+class Counting(Habitual):
+    def setup(self, stage):
+        see("steps", self.trainer.estimated_stepping_batches)  # It sets the loaders up before the search.
+
+
+def _fit_with_habits(kind, lr, trainer):
     rows, generator = torch.randn(36, WIDTH), torch.Generator().manual_seed(3)
     loader = DataLoader(rows, 6, sampler=WeightedRandomSampler([1] * 36, 36, generator=generator))
     trainer = trainer(val_check_interval="00:01:00:00")
@@ -199,14 +207,15 @@ def _fit_with_habits(lr, trainer):
         patch.multiple(rate_finder, _STEPS=14, _save_plot=print),
         patch.object(_LRFinder, "suggestion", lambda _: 0.01),
     ):
-        trainer.fit(model := Habitual(lr), {"rows": loader, "shift": Stream()})
+        trainer.fit(model := kind(lr), {"rows": loader, "shift": Stream()})
     see("mean", model.mean.compute())
     see("logged", Path(trainer.log_dir, "hparams.yaml").read_text())
 
 
-def test_loaders_modes_metrics_and_the_logged_rate_are_those_of_a_fresh_fit(ranks):
-    fresh = ranks(1).run(observe, partial(_fit_with_habits, 0.01), DDP)
-    assert_same(fresh, ranks(1).run(observe, partial(_fit_with_habits, 0.5), AUTO))
+@pytest.mark.parametrize("kind", [Habitual, Counting])
+def test_loaders_modes_metrics_and_the_logged_rate_are_those_of_a_fresh_fit(ranks, kind):
+    fresh = ranks(1).run(observe, partial(_fit_with_habits, kind, 0.01), DDP)
+    assert_same(fresh, ranks(1).run(observe, partial(_fit_with_habits, kind, 0.5), AUTO))
 
 
 class SelfScheduling(Tunable):
