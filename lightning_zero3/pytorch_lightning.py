@@ -15,7 +15,7 @@ __all__ = ["Zero3FabricStrategy", "Zero3Monitor", "Zero3Precision", "Zero3Strate
 
 # Each comes after those that it imports.
 _ADAPTERS = ["precision", "launching", "spelling", "checkpoint_files", "checkpoints", "requeue", "averaging", "tuning"]
-_ADAPTERS += ["rate_finder", "strategy", "monitor", "fabric"]
+_ADAPTERS += ["range_test", "rewinding", "rate_finder", "strategy", "monitor", "fabric"]
 
 _redirections = {"lightning.pytorch": "pytorch_lightning", "lightning.fabric": "lightning_fabric"}
 

@@ -26,6 +26,7 @@ class Intake:
     def __init__(self, store: Store, accumulators: Accumulators) -> None:
         self.accumulators = accumulators
         self.hidden: set[Slot] = set()  # `p.grad` is None for these, so that an optimizer's own step passes them by.
+        self.refusal: str | None = None  # If set, the error for a gradient that comes outside `backward`.
         self._team = store.team
         self._reducer = Reducer(store, accumulators) if store.team.size > 1 else None
         self._round: Round | None = None
@@ -46,6 +47,12 @@ class Intake:
                 self._finish_round()
         finally:
             self._round, self._givers = None, ()
+
+    def arrive(self, giver: Giver) -> None:
+        """Autograd has left a gradient in a parameter's own `grad`."""
+        if self.refusal and self._reducer is not None and self._round is None:
+            raise RuntimeError(self.refusal)
+        self.receive(giver)
 
     def receive(self, giver: Giver) -> None:
         """Take a parameter's own `grad`, if it can go now."""

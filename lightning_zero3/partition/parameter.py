@@ -112,4 +112,4 @@ class BoundParameter:
             torch_private.run_hook_last(self.parameter, self._hook)
 
     def _on_gradient(self, parameter: Tensor) -> None:
-        self._intake.receive(self)
+        self._intake.arrive(self)

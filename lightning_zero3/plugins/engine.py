@@ -1,8 +1,11 @@
 """What the Trainer's strategy and Fabric's both drive: the team, and the life of each run. It knows no Lightning."""
 
+import atexit
+import sys
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -41,6 +44,9 @@ class Engine:
     def join_team(self) -> Team:
         if self._team is None:
             self._team = Team(*self._connect(), self.timeout)
+            if self._team.size > 1:
+                atexit.unregister(_end_together)
+                atexit.register(_end_together, weakref.ref(self._team))  # It runs before Lightning ends the group.
         return self._team
 
     def building(self) -> AbstractContextManager[None]:
@@ -126,3 +132,14 @@ class Engine:
             self.offloaded.popitem()[1].detach()
         if partitioner is not None:
             partitioner.close(together=not has_failed or partitioner.team.size == 1)
+
+
+def _end_together(reference: "weakref.ref[Team]") -> None:
+    """At exit. Rank 0 may go on alone to save or try the model, and may need this rank's shards for that."""
+    if (team := reference()) is None or not torch.distributed.is_initialized():
+        return
+    if (uncaught := getattr(sys, "last_value", None)) is not None:
+        team.give_up(uncaught)
+    elif team.has_deputy:
+        with suppress(RuntimeError, TimeoutError):  # A rank that still needs this one raises by itself.
+            team.meet("the end of the program")

@@ -1,14 +1,12 @@
 """The strategy for Fabric. All the models that are set up share one partitioner, and so one budget."""
 
-import atexit
 import gc
 import os
-import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
-from functools import partial
+from functools import partial, wraps
 from itertools import count
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -109,9 +107,6 @@ class Zero3FabricStrategy(DDPStrategy):
         device_type_of(self.accelerator)
         self._files.check_plugin()
         super().setup_environment()
-        atexit.unregister(_end_together)  # So that only the latest is kept alive.
-        if self.world_size > 1:
-            atexit.register(_end_together, self._engine)  # It runs before Lightning ends the process group.
 
     @contextmanager
     @override
@@ -128,7 +123,10 @@ class Zero3FabricStrategy(DDPStrategy):
     def setup_module(self, module: nn.Module) -> Replica:  # type: ignore[override]
         self._being_set_up, engine = None, self._engine
         if engine.partitioner is None:
-            engine.open(self._models, self.root_device, self.precision.precision, os.getcwd(), rank_zero_info)
+            partitioner = engine.open(
+                self._models, self.root_device, self.precision.precision, os.getcwd(), rank_zero_info
+            )
+            partitioner.intake.refusal = "On several ranks, call `fabric.backward(loss)` instead of `loss.backward()`."
         else:
             self._drop_abandoned_models()
         self._models[key := f"model{next(self._model_numbers)}"] = module
@@ -153,7 +151,7 @@ class Zero3FabricStrategy(DDPStrategy):
             self._engine.require_room([optimizer], accumulating=False)
         return optimizer
 
-    @override
+    @wraps(DDPStrategy.backward, assigned=())  # If Fabric saw an override, it would refuse `autograd.grad` too.
     def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
         if (planner := self._engine.planner) is None:
             return super().backward(tensor, module, *args, **kwargs)
@@ -283,17 +281,6 @@ class Zero3FabricStrategy(DDPStrategy):
                 o for o in self._optimizers if kept.intersection(bindings_of(self.precision.main_params(o)))
             ]
             self._engine.attach(self._optimizers)
-
-
-def _end_together(engine: Engine) -> None:
-    """At exit. Rank 0 may go on alone to save or try the model, and may need this rank's shards for that."""
-    if (team := engine._team) is None or not torch.distributed.is_initialized():
-        return
-    if (uncaught := getattr(sys, "last_value", None)) is not None:
-        engine.give_up(uncaught)
-    elif team.has_deputy:
-        with suppress(RuntimeError, TimeoutError):  # A rank that still needs this one raises by itself.
-            team.meet("the end of the program")
 
 
 class _FabricReplica(Replica):

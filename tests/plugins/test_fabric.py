@@ -213,7 +213,7 @@ def _raw_and_filtered(launch, folder):
         fabric.load(folder / "a.ckpt", {"model": model})
     with pytest.raises(KeyError, match="has no 'optimizer'"):
         fabric.load(folder / "a.ckpt", {"model": model, "optimizer": None})
-    with pytest.raises(RuntimeError, match=r"requires you to call `fabric\.backward"):
+    with pytest.raises(RuntimeError, match=r"call `fabric\.backward"):
         model(torch.ones(1, WIDTH, device=DEVICE)).sum().backward()
     with pytest.raises(TypeError, match=r"Use its `\.module`"):
         copy.deepcopy(model)
@@ -227,21 +227,21 @@ def _penalised(launch, _):
     fabric, model = launch(), block()
     model, optimizer = fabric.setup(model, adamw(model))
     for inputs in batches(fabric):
-        (slope,) = torch.autograd.grad(model.module(inputs.requires_grad_()).sum(), inputs, create_graph=True)
+        (slope,) = torch.autograd.grad(model(inputs.requires_grad_()).sum(), inputs, create_graph=True)
         fabric.backward(loss := model(inputs).mean() + slope.square().sum())
         optimizer.step()
         optimizer.zero_grad()
         see("loss", loss)
 
 
-def test_a_gradient_penalty_through_the_inner_module(ranks):
+def test_a_gradient_penalty(ranks):
     assert_matches_ddp(ranks(2), _penalised, CROWDED)
 
 
 def _end(fails, launch, folder):
     with patch.object(atexit, "register") as register:
-        fabric = launch()
-    model, (at_exit, *arguments) = fabric.setup(block()), register.call_args.args
+        model = (fabric := launch()).setup(block())
+    at_exit, *arguments = register.call_args.args
     if fails and fabric.is_global_zero:
         with pytest.raises(RuntimeError, match="rank 1 failed with KeyError: 'the real cause'"):
             fabric.barrier()

@@ -17,7 +17,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
 from lightning_zero3 import Zero3Precision
-from lightning_zero3.plugins import rate_finder
+from lightning_zero3.plugins import range_test, rate_finder
 from tests.oracle import DDP, OFFLOADED, WIDTH, Program, assert_matches_ddp, assert_same, observe, see
 from tests.ranks import DEVICE
 
