@@ -46,12 +46,11 @@ struct Rules {
   }
 
   static Floats lion(Floats grad, Floats* state, const Constants& constants) {
-    const float beta1 = constants[0], one_minus_beta1 = constants[1], beta2 = constants[2];
-    const float one_minus_beta2 = constants[3], lr = constants[4];
+    const auto [beta1, one_minus_beta1, beta2, one_minus_beta2, lr, sign_of_zero] = constants;
     Floats& exp_avg = state[0];
     const Floats direction = Lanes::sign(exp_avg * beta1 + grad * one_minus_beta1);
     exp_avg = exp_avg * beta2 + grad * one_minus_beta2;
-    return direction * lr;
+    return (direction + (1.0f - direction * direction) * sign_of_zero) * lr;
   }
 
   template <Rule kRule>

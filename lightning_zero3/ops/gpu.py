@@ -85,7 +85,7 @@ def _update(
     elif RULE == "rmsprop":
         change, first, second, third = _rmsprop(grad, first, second, third, c0, c1, c2, c3, c4, c5)
     elif RULE == "lion":
-        change, first = _lion(grad, first, c0, c1, c2, c3, c4)
+        change, first = _lion(grad, first, c0, c1, c2, c3, c4, c5)
     if first_ptr is not None:
         tl.store(first_ptr + at, first, inside)
     if second_ptr is not None:
@@ -132,9 +132,10 @@ def _rmsprop(grad, square_avg, buffer, grad_avg, alpha, one_minus_alpha, centeri
 
 
 @triton.jit
-def _lion(grad, exp_avg, beta1, one_minus_beta1, beta2, one_minus_beta2, lr):
+def _lion(grad, exp_avg, beta1, one_minus_beta1, beta2, one_minus_beta2, lr, sign_of_zero):
     blend = exp_avg * beta1 + grad * one_minus_beta1
     direction = (blend > 0).to(tl.float32) - (blend < 0).to(tl.float32)
+    direction += (1.0 - direction * direction) * sign_of_zero
     return direction * lr, exp_avg * beta2 + grad * one_minus_beta2
 
 

@@ -64,5 +64,9 @@ def encode(value: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 def reconcile(master: Tensor, weight: Tensor) -> Tensor:
-    """An fp32 master for a 16-bit weight that may have been edited since `master` was taken."""
-    return torch.where(encode(master, weight.dtype)[0] == weight, master, weight.float())
+    """An fp32 master for a 16-bit weight that may have been edited since `master` was taken.
+
+    A weight that torch has cast from the master is no edit, though a tie goes the other way there.
+    """
+    is_unchanged = (encode(master, weight.dtype)[0] == weight) | (master.to(weight.dtype) == weight)
+    return torch.where(is_unchanged, master, weight.float())

@@ -36,6 +36,11 @@ def norm(value: Tensor) -> Tensor:
     return torch.linalg.vector_norm(value, dtype=torch.promote_types(value.dtype, torch.float32))
 
 
+def sum_of_squares(value: Tensor) -> Tensor:
+    """Slower than `norm`, which on the CPU is off by 2e-4 at 50M elements."""
+    return value.square().sum()
+
+
 def _adam(grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, *constants: float) -> Tensor:
     one_minus_beta1, beta2, one_minus_beta2, root_correction, eps, step_size = constants
     exp_avg.lerp_(grad, one_minus_beta1)
@@ -62,10 +67,10 @@ def _rmsprop(grad: Tensor, square_avg: Tensor, buffer: Tensor, grad_avg: Tensor,
 
 
 def _lion(grad: Tensor, exp_avg: Tensor, *constants: float) -> Tensor:
-    beta1, one_minus_beta1, beta2, one_minus_beta2, lr = constants
+    beta1, one_minus_beta1, beta2, one_minus_beta2, lr, sign_of_zero = constants
     direction = (exp_avg * beta1 + grad * one_minus_beta1).sign()
     exp_avg.mul_(beta2).add_(grad, alpha=one_minus_beta2)
-    return direction * lr
+    return direction.masked_fill_(direction == 0, sign_of_zero) * lr
 
 
 _RULES: dict[str, Callable[..., Tensor]] = {

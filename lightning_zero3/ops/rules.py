@@ -49,13 +49,16 @@ class Adam(NamedTuple):
     eps: float
     weight_decay: float
     decoupled: bool
+    bias_correction: bool = True
 
     @property
     def keys(self) -> tuple[str | None, ...]:
         return "exp_avg", "exp_avg_sq"
 
     def step(self, count: float) -> Step:
-        root_correction, step_size = (1 - self.beta2**count) ** -0.5, self.lr / (1 - self.beta1**count)
+        root_correction, step_size = 1.0, self.lr
+        if self.bias_correction:
+            root_correction, step_size = (1 - self.beta2**count) ** -0.5, self.lr / (1 - self.beta1**count)
         constants = 1 - self.beta1, self.beta2, 1 - self.beta2, root_correction, self.eps, step_size
         if self.decoupled:
             return Step("adam", constants, shrink=1 - self.lr * self.weight_decay)
@@ -83,10 +86,11 @@ class Adagrad(NamedTuple):
     lr_decay: float
     eps: float
     weight_decay: float
+    key: str = "sum"
 
     @property
     def keys(self) -> tuple[str | None, ...]:
-        return ("sum",)
+        return (self.key,)
 
     def step(self, count: float) -> Step:
         return Step("adagrad", (self.eps, self.lr / (1 + (count - 1) * self.lr_decay)), l2=self.weight_decay)
@@ -115,11 +119,53 @@ class Lion(NamedTuple):
     beta1: float
     beta2: float
     weight_decay: float
+    sign_of_zero: float = 0.0
 
     @property
     def keys(self) -> tuple[str | None, ...]:
         return ("exp_avg",)
 
     def step(self, count: float) -> Step:
-        constants = self.beta1, 1 - self.beta1, self.beta2, 1 - self.beta2, self.lr
+        constants = self.beta1, 1 - self.beta1, self.beta2, 1 - self.beta2, self.lr, self.sign_of_zero
         return Step("lion", constants, shrink=1 - self.lr * self.weight_decay)
+
+
+class Lamb(NamedTuple):
+    """Adam's uncorrected direction, decay included, scaled by a trust ratio that is each parameter's own.
+
+    So it takes two passes: `direction` to find the norms, then the step.
+    """
+
+    lr: float
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+    min_trust: float
+    max_trust: float
+    bias_correction: bool
+
+    @property
+    def keys(self) -> tuple[str | None, ...]:
+        return "exp_avg", "exp_avg_sq"
+
+    @property
+    def direction(self) -> Step:
+        """Advances the moments, and puts the direction in the weight's place."""
+        return self._adam(-1.0)._replace(shrink=self.weight_decay)
+
+    def step_size(self, count: float) -> float:
+        return self.lr * math.sqrt(1 - self.beta2**count) / (1 - self.beta1**count) if self.bias_correction else self.lr
+
+    def trusting(self, weight_norm: float, direction_norm: float) -> "Lamb":
+        """With the trust ratio in its rate."""
+        if weight_norm == 0 or direction_norm == 0:
+            return self
+        return self._replace(lr=self.lr * max(min(weight_norm / direction_norm, self.max_trust), self.min_trust))
+
+    def step(self, count: float) -> Step:
+        step_size = self.step_size(count)
+        return self._adam(step_size)._replace(shrink=1 - step_size * self.weight_decay)
+
+    def _adam(self, step_size: float) -> Step:
+        return Step("adam", (1 - self.beta1, self.beta2, 1 - self.beta2, 1.0, self.eps, step_size))

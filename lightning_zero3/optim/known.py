@@ -1,16 +1,18 @@
 """The optimizer classes that run fused, and how to read their parameter groups.
 
 A subclass may do anything in its step, so only the classes themselves count. torch has no Lion, so those of two
-libraries are known by name, for as long as their groups have no option that we do not know.
+libraries are known by name, for as long as their groups have no option that we do not know. DeepSpeed's classes have
+the groups and attributes of ours in `ops`, so the same functions read both.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_zero3.ops import rules
+from lightning_zero3.ops import optimizers, rules
 from lightning_zero3.ops.rules import Hyperparameters
 
 Group = dict[str, Any]
@@ -21,7 +23,7 @@ _LION_OPTIONS = {"lr", "betas", "weight_decay", "maximize", "foreach", "differen
 @dataclass(frozen=True)
 class Recipe:
     read: Callable[[Any, Group], Hyperparameters | None]  # None for a group whose options no kernel covers.
-    counts_steps: bool = True  # Whether the state has a "step".
+    counts_steps: type | None = Tensor  # The type of the state's "step", if it has one.
 
 
 def recipe_for(optimizer: Optimizer) -> Recipe | None:
@@ -35,7 +37,7 @@ def _numbers(group: Group, *names: str) -> Any:
 
 def _adam(_: Optimizer, group: Group) -> Hyperparameters | None:
     numbers = _numbers(group, "lr", "betas", "eps", "weight_decay")
-    return None if group["amsgrad"] else rules.Adam._make([*numbers, group["decoupled_weight_decay"]])
+    return None if group["amsgrad"] else rules.Adam._make([*numbers, group["decoupled_weight_decay"], True])
 
 
 def _sgd(_: Optimizer, group: Group) -> Hyperparameters:
@@ -62,9 +64,21 @@ def _lion(optimizer: Any, group: Group) -> Hyperparameters | None:
 _RECIPES = {
     "torch.optim.adam.Adam": Recipe(_adam),
     "torch.optim.adamw.AdamW": Recipe(_adam),
-    "torch.optim.sgd.SGD": Recipe(_sgd, counts_steps=False),
+    "torch.optim.sgd.SGD": Recipe(_sgd, counts_steps=None),
     "torch.optim.adagrad.Adagrad": Recipe(_adagrad),
     "torch.optim.rmsprop.RMSprop": Recipe(_rmsprop),
-    "lion_pytorch.lion_pytorch.Lion": Recipe(_lion, counts_steps=False),
-    "timm.optim.lion.Lion": Recipe(_lion, counts_steps=False),
+    "lion_pytorch.lion_pytorch.Lion": Recipe(_lion, counts_steps=None),
+    "timm.optim.lion.Lion": Recipe(_lion, counts_steps=None),
+}
+_RECIPES |= {
+    f"{module}.{ours.__name__}": Recipe(ours._read, counts_steps=int)
+    for ours, theirs in (
+        (optimizers.DeepSpeedCPUAdam, "adam.cpu_adam"),
+        (optimizers.FusedAdam, "adam.fused_adam"),
+        (optimizers.DeepSpeedCPUAdagrad, "adagrad.cpu_adagrad"),
+        (optimizers.DeepSpeedCPULion, "lion.cpu_lion"),
+        (optimizers.FusedLion, "lion.fused_lion"),
+        (optimizers.FusedLamb, "lamb.fused_lamb"),
+    )
+    for module in (ours.__module__, f"deepspeed.ops.{theirs}")
 }

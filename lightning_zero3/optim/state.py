@@ -23,13 +23,18 @@ Keys = tuple[str | None, ...]
 
 
 class FusedState:
-    def __init__(self, optimizer: torch.optim.Optimizer, counts_steps: bool) -> None:
+    def __init__(self, optimizer: torch.optim.Optimizer, counts_steps: type | None) -> None:
         self._optimizer, self._counts_steps = optimizer, counts_steps
         self._planes: weakref.WeakKeyDictionary[Chunk, dict[str, Plane]] = weakref.WeakKeyDictionary()
         self._sources: weakref.WeakKeyDictionary[Slot, dict[str, weakref.ref[Source]]] = weakref.WeakKeyDictionary()
 
     def planes(self, chunk: Chunk) -> dict[str, Plane]:
         return self._planes.get(chunk, {})
+
+    def plane_with(self, bound: BoundParameter, key: str | None) -> Plane | None:
+        """Where a parameter's state is once it is taken over. None if it has none, whatever the plane still holds."""
+        has_state = key is not None and self._optimizer.state.get(bound.parameter, {}).get(key) is not None
+        return self._planes[bound.slot.chunk][str(key)] if has_state else None
 
     def next_count(self, bound: BoundParameter, keys: Keys) -> float:
         """The number of a parameter's next step. Where the optimizer keeps none, only the first is told apart."""
@@ -45,7 +50,9 @@ class FusedState:
             self._own(bound, self._optimizer.state[bound.parameter], key)
         if self._counts_steps:
             state = self._optimizer.state[bound.parameter]
-            if isinstance(step := state.get("step"), Tensor) and step.is_cpu:
+            if self._counts_steps is int:
+                state["step"] = int(count)
+            elif isinstance(step := state.get("step"), Tensor) and step.is_cpu:
                 step.fill_(count)
             else:
                 state["step"] = torch.tensor(count, dtype=torch.float32, device="cpu")
