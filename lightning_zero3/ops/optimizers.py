@@ -282,7 +282,10 @@ class FusedLamb(KernelOptimizer):
         kernels.update(Master(direction), grad, moments, lamb.direction)
         if self.eps_mode == 0:
             direction = moments[0] / (moments[1] + lamb.eps).sqrt_() + weight * lamb.weight_decay
-        weight_norm, direction_norm = reference.sum_of_squares(weight).sqrt(), reference.sum_of_squares(direction).sqrt()
+        weight_norm, direction_norm = (
+            reference.sum_of_squares(weight).sqrt(),
+            reference.sum_of_squares(direction).sqrt(),
+        )
         ratio = (weight_norm / direction_norm).clamp_(max=lamb.max_trust).clamp_(min=lamb.min_trust)
         trust = torch.where((weight_norm == 0) | (direction_norm == 0), 1.0, ratio)
         weight.addcmul_(direction, trust, value=-lamb.step_size(count))

@@ -28,3 +28,8 @@ def test_a_16_bit_write_keeps_the_master_only_where_the_weight_is_unchanged():
         master, edited = Master(*encode(value.clone(), dtype)), torch.tensor([1, 0, 5], dtype=dtype)
         master.assign(edited)
         assert master.value().tolist() == reconcile(value, edited).tolist() == [value[0], 0, 5]
+
+
+def test_torchs_cast_of_a_tie_is_no_edit():
+    tie = torch.tensor([1 + 2**-8])
+    assert encode(tie.clone(), torch.bfloat16)[0] != tie.bfloat16() and reconcile(tie, tie.bfloat16()) == tie
