@@ -1,0 +1,1 @@
+"""Reads the folders that DeepSpeed saves, as ordinary Lightning checkpoints."""

@@ -1,0 +1,1 @@
+"""Turns a `ds_config` into our options, the Trainer's settings and notices. Nothing here knows Lightning."""

@@ -1,0 +1,164 @@
+"""What a config means here. All pure: the Trainer's side comes in as values, and goes out as values."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
+
+from lightning_zero3.compat.config import keys
+from lightning_zero3.compat.config.factories import Factory, optimizer_factory, scheduler_factory
+from lightning_zero3.compat.loss_scale import Scaling
+
+_ZERO = "zero_optimization."
+_TOTAL_BATCH, _MICRO_BATCH, _ACCUMULATION = (
+    "train_batch_size",
+    "train_micro_batch_size_per_gpu",
+    "gradient_accumulation_steps",
+)
+_FAMILIES = {"fp16": ("16-true", "16-mixed"), "bf16": ("bf16-true", "bf16-mixed")}
+# For each of our arguments: its block, the least stage at which DeepSpeed heeds that, and its old spellings.
+_OFFLOADS = {
+    "offload_parameters": ("offload_param", 3, ["cpu_offload_param", "cpu_offload_params"]),
+    "offload_optimizer": ("offload_optimizer", 1, ["cpu_offload"]),
+}
+
+
+class Offloads(NamedTuple):
+    """The arguments of `Zero3Strategy` that a config can fill."""
+
+    offload_parameters: Any = "auto"
+    offload_optimizer: Any = "auto"
+    nvme_path: Any = None
+
+
+@dataclass(frozen=True)
+class Translation:
+    read: Mapping[str, Any]  # The keys that have an effect, by their dotted names.
+    options: Offloads
+    optimizer: Factory | None
+    scheduler: Factory | None
+    idle: tuple[str, ...]
+
+    def precision(self, trainers: str) -> str:
+        """Lightning's default gives way. So does "-mixed", which with DeepSpeed always meant 16-bit weights."""
+        for block, family in _FAMILIES.items():
+            enabled = self.read.get(f"{block}.enabled")
+            if enabled and trainers in (*family, "32-true"):
+                return family[0]
+            if enabled is not None and enabled != (trainers in family):
+                hint = ' (On the CPU, Lightning makes that of "16-mixed".)' * (trainers == "bf16-mixed" and enabled)
+                raise _contradiction(f"{block}.enabled", str(enabled).lower(), f"precision={trainers!r}", hint)
+        return trainers
+
+    def scaling(self, precision: str) -> Scaling | None:
+        """In bf16, a fixed scale of 1 does what DeepSpeed does there: it skips a step that is not finite."""
+        if precision in _FAMILIES["fp16"]:
+            return Scaling(
+                **{f.name: self.read[key] for f in fields(Scaling) if (key := f"fp16.{f.name}") in self.read}
+            )
+        return Scaling(1.0) if precision == "bf16-true" and self.read.get("bf16.check_grad_overflow", True) else None
+
+    def clipping(self, trainers: float | None, by_value: bool = False) -> float | None:
+        if (limit := self.read.get("gradient_clipping")) is None:
+            return trainers
+        if trainers not in (None, limit):
+            raise _contradiction("gradient_clipping", limit, f"gradient_clip_val={trainers!r}")
+        if limit and by_value:
+            raise _contradiction("gradient_clipping", f"a norm of {limit}", 'gradient_clip_algorithm="value"')
+        return limit or trainers
+
+    def accumulation(self, trainers: int, world_size: int) -> int:
+        """As in DeepSpeed, the two batch sizes together imply it."""
+        key, steps = _ACCUMULATION, self.read.get(_ACCUMULATION)
+        if _TOTAL_BATCH in self.read and _MICRO_BATCH in self.read:
+            total, micro = self.read[_TOTAL_BATCH], self.read[_MICRO_BATCH]
+            implied, rest = divmod(total, micro * world_size)
+            if rest or steps not in (None, implied):
+                raise ValueError(
+                    f"`{_TOTAL_BATCH}` in the DeepSpeed config is {total}, which is not `{_MICRO_BATCH}` ({micro}) "
+                    f"times {world_size} rank(s) times `{_ACCUMULATION}` ({steps or 'a whole number'}). Correct or "
+                    "remove it."
+                )
+            key, steps = key if steps else f"{_TOTAL_BATCH}` / `{_MICRO_BATCH}` / `ranks", implied
+        if steps is not None and trainers not in (1, steps):
+            raise _contradiction(key, steps, f"accumulate_grad_batches={trainers}")
+        return steps or trainers
+
+    def without_effect(self, precision: str | None) -> list[str]:
+        """At that precision, if it is known."""
+        idle = list(self.idle)
+        for block, names in (("fp16", _FAMILIES["fp16"]), ("bf16", ("bf16-true",))):
+            settings = [key for key in self.read if key.startswith(f"{block}.") and key != f"{block}.enabled"]
+            if precision is not None and precision not in names:
+                idle += settings
+            elif self.read.get(f"{block}.loss_scale"):
+                idle += [key for key in settings if key != f"{block}.loss_scale"]
+        return idle
+
+    def notices(self, precision: str | None) -> list[str]:
+        notices = []
+        if idle := self.without_effect(precision):
+            notices.append(f"These keys of the DeepSpeed config have no effect here: {', '.join(idle)}.")
+        if self.read.get(f"{_ZERO}stage", 3) < 3:
+            notices.append(f"`{_ZERO}stage` is {self.read[f'{_ZERO}stage']}, but here the weights are sharded too.")
+        if 0 < self.read.get(f"{_ZERO}offload_optimizer.ratio", 1) < 1:
+            notices.append(f'`{_ZERO}offload_optimizer.ratio` becomes "auto": the devices keep as much state as fits.')
+        return notices
+
+
+def translate(config: Mapping[str, Any], arguments: Offloads) -> Translation:
+    """`config` is as `text.read` gives it. `arguments` are the strategy's own for the same options."""
+    found = keys.sort(config)
+    read, idle = found.read, found.idle
+    if read.get("fp16.enabled") and read.get("bf16.enabled"):
+        raise ValueError("`fp16.enabled` and `bf16.enabled` are both true in the DeepSpeed config. Choose one.")
+    options, unused = _options(read, arguments) if any(key.startswith(_ZERO) for key in read) else (arguments, [])
+    unused += [key for key in (_TOTAL_BATCH, _MICRO_BATCH) if not {_TOTAL_BATCH, _MICRO_BATCH} <= read.keys()]
+    idle += [key for key in unused if read.pop(key, None) is not None]
+
+    optimizer = scheduler = None
+    for block in ("optimizer", "scheduler"):
+        if read.get(f"{block}.params") and f"{block}.type" not in read:
+            raise ValueError(f"`{block}.type` is missing from the DeepSpeed config, which has `{block}.params`.")
+    if "optimizer.type" in read:
+        offloads = str(options.offload_optimizer).strip().lower() != "none"
+        optimizer, more = optimizer_factory(read["optimizer.type"], read.get("optimizer.params", {}), offloads)
+        idle += more
+    if "scheduler.type" in read:
+        scheduler = scheduler_factory(read["scheduler.type"], read.get("scheduler.params", {}))
+    return Translation(read, options, optimizer, scheduler, tuple(idle))
+
+
+def _options(read: Mapping[str, Any], arguments: Offloads) -> tuple[Offloads, list[str]]:
+    """Our arguments, and the keys that had no part in them."""
+    given = arguments._asdict()
+    options, unused, folders = dict(given), list[str](), list[str]()
+    for argument, (block, least_stage, old_names) in _OFFLOADS.items():
+        device, path, ratio = (f"{_ZERO}{block}.{name}" for name in ("device", "nvme_path", "ratio"))
+        tiers = {_ZERO + name: "cpu" for name in old_names if read.get(_ZERO + name)}
+        tiers |= {device: read[device]} if device in read else {}
+        if len(set(tiers.values())) > 1:
+            raise ValueError(f"`{'` and `'.join(tiers)}` in the DeepSpeed config differ. Remove the old spelling.")
+        if read.get(f"{_ZERO}stage", 0) < least_stage:
+            unused, tiers = unused + list(tiers), {}
+        key, named = next(iter(tiers.items()), (None, "none"))
+        share = read.get(ratio, 1)
+        tier = named if share == 1 or named == "none" else "auto" if share else "none"
+        unused += [ratio] * (named == "none") + [path] * (named != "nvme" or tier == "none")
+        folders += [read[path]] if path in read and path not in unused else []
+        if (own := str(given[argument]).strip().lower()) == "auto":
+            options[argument] = tier
+        elif key is not None and own != tier:
+            raise _contradiction(key, repr(named), f"{argument}={given[argument]!r}", owner="Zero3Strategy")
+    if folders := list(dict.fromkeys(folders)):
+        if given["nvme_path"] is None:
+            options["nvme_path"] = folders
+        else:  # Where the disk is, is the machine's matter, and changes no result.
+            unused += [f"{_ZERO}{block}.nvme_path" for block, _, _ in _OFFLOADS.values()]
+    return Offloads(**options), unused
+
+
+def _contradiction(key: str, value: object, setting: str, hint: str = "", owner: str = "Trainer") -> ValueError:
+    return ValueError(
+        f"`{key}` in the DeepSpeed config is {value}, which contradicts `{owner}({setting})`.{hint} Remove one of "
+        'them, or set the key to "auto".'
+    )

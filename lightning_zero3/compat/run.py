@@ -1,0 +1,130 @@
+"""Applies a config to a Trainer's runs. It imports nothing of Lightning's, so that it serves both namespaces."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_zero3.compat.config import text
+from lightning_zero3.compat.config.factories import Factory
+from lightning_zero3.compat.config.translation import Offloads, translate
+from lightning_zero3.compat.loss_scale import LossScaler
+
+_HOOK = "configure_optimizers"
+
+
+class ConfiguredRun:
+    def __init__(self, config: object, tell: Callable[[str], None], *arguments: Any) -> None:
+        """`arguments` are the strategy's own values of the `Offloads`."""
+        self.config, self._arguments, self._tell = text.read(config), Offloads(*arguments), tell
+        self._translation = translate(self.config, self._arguments)
+        self._told: set[str] = set()
+        self._about_precision: set[str] = set()  # Kept for the run: no rank knows its number before.
+
+    @property
+    def options(self) -> Offloads:
+        return self._translation.options
+
+    def precision(self, plugin: Any) -> tuple[str, Any]:
+        """The name and the scaler for the plugin that takes the place of the Trainer's."""
+        name = self._translation.precision(plugin.precision)
+        if plugin.precision not in ("32-true", name):
+            self._about_precision.add(f'The DeepSpeed config turns "{plugin.precision}" into "{name}".')
+        if isinstance(plugin.scaler, torch.amp.GradScaler):
+            self._about_precision.add("The loss is scaled as DeepSpeed does it, not by the plugin's `GradScaler`.")
+        scaling = self._translation.scaling(name)
+        return name, scaling and LossScaler(scaling)
+
+    def connect(self, module: Any) -> None:
+        """At the start of each run, before Lightning checks the module and the Trainer's settings."""
+        trainer, translation = module.trainer, self._translation
+        self._refuse_late_changes()
+        by_value = trainer.gradient_clip_algorithm == "value"
+        clipping = translation.clipping(trainer.gradient_clip_val, by_value)
+        accumulation = translation.accumulation(trainer.accumulate_grad_batches, trainer.world_size)
+        if trainer.state.fn == "fit":
+            if not module.automatic_optimization:
+                _refuse_in_manual_optimization("gradient_clipping", clipping, trainer.gradient_clip_val)
+                _refuse_in_manual_optimization(
+                    "gradient_accumulation_steps", accumulation, trainer.accumulate_grad_batches
+                )
+            trainer.gradient_clip_val, trainer.accumulate_grad_batches = clipping, accumulation
+            if translation.optimizer is not None and not _has_own_hook(module):
+                setattr(module, _HOOK, _none_of_its_own)
+        if self._arguments.nvme_path is None:  # DeepSpeed makes its folders.
+            for folder in self.options.nvme_path or ():
+                Path(folder).expanduser().mkdir(parents=True, exist_ok=True)
+        for notice in (*sorted(self._about_precision), *translation.notices(trainer.precision)):
+            self._tell_once(notice)
+
+    @contextmanager
+    def configuring_optimizers(self, strategy: Any, scheduler_config: type) -> Iterator[None]:
+        """Around Lightning's call of `configure_optimizers`, whose result the `strategy` then has."""
+        module, optimizer, scheduler = (
+            strategy.lightning_module,
+            self._translation.optimizer,
+            self._translation.scheduler,
+        )
+        with self._replacing_hook(module, optimizer) if optimizer else nullcontext():
+            yield
+        if scheduler is None:
+            return
+        if strategy.lr_scheduler_configs:
+            return self._tell_once("`scheduler` in the DeepSpeed config has no effect: the module has its own.")
+        if len(strategy.optimizers) != 1:
+            raise ValueError(
+                f"`scheduler` in the DeepSpeed config is for one optimizer, but there are {len(strategy.optimizers)}. "
+                "Remove it, and return schedulers from `configure_optimizers`."
+            )
+        if scheduler.total is not None:
+            scheduler = scheduler.with_total(module.trainer.estimated_stepping_batches)
+        if not module.automatic_optimization:
+            self._tell_once("In manual optimization, call `self.lr_schedulers().step()` for the config's `scheduler`.")
+        strategy.lr_scheduler_configs = [scheduler_config(scheduler.build(strategy.optimizers[0]), interval="step")]
+
+    @contextmanager
+    def _replacing_hook(self, module: Any, optimizer: Factory) -> Iterator[None]:
+        if _has_own_hook(module):
+            self._tell_once(f"`optimizer` in the DeepSpeed config is used, so `{_HOOK}` is not called.")
+        own = vars(module).get(_HOOK, _none_of_its_own)
+        setattr(module, _HOOK, lambda: optimizer.build([p for p in module.parameters() if p.requires_grad]))
+        try:
+            yield
+        finally:
+            delattr(module, _HOOK)
+            if own is not _none_of_its_own:
+                setattr(module, _HOOK, own)
+
+    def _refuse_late_changes(self) -> None:
+        now = translate(text.read(self.config), self._arguments)
+        before, after = self._translation.read, now.read
+        if changed := sorted(key for key in {*before, *after} if before.get(key) != after.get(key)):
+            raise ValueError(
+                f"`{changed[0]}` of `strategy.config` was changed after the strategy was made, which is too late. "
+                "Pass the finished config as `config=`."
+            )
+        self._translation = now
+
+    def _tell_once(self, notice: str) -> None:
+        if notice not in self._told:
+            self._told.add(notice)
+            self._tell(notice)
+
+
+def _none_of_its_own() -> None:
+    """Stands in for `configure_optimizers` until it is called: Lightning refuses a module that has none."""
+
+
+def _has_own_hook(module: Any) -> bool:
+    hook = getattr(module, _HOOK)
+    return hook is not _none_of_its_own and getattr(hook, "__qualname__", "") != f"LightningModule.{_HOOK}"
+
+
+def _refuse_in_manual_optimization(key: str, value: object, trainers: object) -> None:
+    if value != trainers:
+        raise ValueError(
+            f"`{key}` in the DeepSpeed config cannot be applied in manual optimization. Remove it, and do that in "
+            "`training_step`."
+        )
