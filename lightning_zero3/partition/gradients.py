@@ -24,9 +24,10 @@ from lightning_zero3.partition.chunk import Chunk, Slot
 from lightning_zero3.partition.plane import Plane
 from lightning_zero3.partition.source import Home, Source
 from lightning_zero3.partition.store import Store
-from lightning_zero3.storage.staging import Shard, copy, staged, tiles_of
+from lightning_zero3.storage.staging import Shard, copy, map_tiles, staged, tiles_of
 from lightning_zero3.storage.streams import Transfer
 from lightning_zero3.storage.tiers import Role, Tier
+from lightning_zero3.storage.waits import Cause, waiting_for
 from lightning_zero3.storage.worker import Worker
 
 
@@ -160,14 +161,14 @@ class Accumulators:
         self._track(nbytes, self._worker.submit(job))
 
     def _accumulate(self, result: Sum, slot: Slot, piece: Tensor, scale: float, overwrite: bool, plane: Plane) -> None:
-        norms = []
-        for total_tile, tile in tiles_of([plane.shard[plane.piece(slot.span)[0].slice], piece]):
+        def add(total_tile: Shard, tile: Shard) -> Tensor | float:
             with (
                 staged([total_tile], None, write_back=True, read=not overwrite) as (total,),
                 staged([tile], total.device, write_back=False) as (values,),
             ):
-                norms.append(self._kernels.on(total.device, total.dtype).accumulate(total, values, scale, overwrite))
-        result.norm = math.hypot(*map(float, norms))
+                return self._kernels.on(total.device, total.dtype).accumulate(total, values, scale, overwrite)
+
+        result.norm = math.hypot(*map(float, map_tiles(add, [plane.shard[plane.piece(slot.span)[0].slice], piece])))
 
     def settle(self, slot: Slot) -> None:
         """Apply a pending scale and bound to the plane. Collective."""
@@ -222,8 +223,10 @@ class Accumulators:
                 if self.transit_bytes <= self.transit_limit_bytes:
                     break
                 self._store.team.step_away()
-                if isinstance(work, Future) and patience_s is not None and not wait([work], patience_s).done:
-                    return False
+                if isinstance(work, Future) and patience_s is not None:
+                    with waiting_for(self._cause):
+                        if not wait([work], patience_s).done:
+                            return False
             self._finish_oldest()
         return True
 
@@ -243,6 +246,13 @@ class Accumulators:
             self.planes.clear()
         self._worker.close(wait=together)
 
+    @property
+    def _cause(self) -> Cause:
+        """What most likely holds the worker up."""
+        if self._store.ledger.used[Tier.DISK][Role.GRADIENTS]:
+            return Cause.DISK
+        return Cause.RANKS if self._store.team.size > 1 else Cause.CPU
+
     def _track(self, nbytes: int, work: Transfer | Future[None]) -> None:
         self._in_transit.append((nbytes, work))
         self.transit_bytes += nbytes
@@ -254,7 +264,8 @@ class Accumulators:
         else:
             if not work.done():
                 self._store.team.step_away()
-            self._store.team.watch.result(work, "the reduction of the gradients")
+            with waiting_for(self._cause):
+                self._store.team.watch.result(work, "the reduction of the gradients")
         self._in_transit.popleft()
         self.transit_bytes -= nbytes
 
