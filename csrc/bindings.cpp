@@ -54,6 +54,9 @@ T* at(uintptr_t address) {
 }
 
 using Addresses = std::array<uintptr_t, 2 + kMostStates>;  // Of the weight, the rest of the master, and the state.
+using Numbers = std::array<float, 4 + kMostConstants>;      // As `Step.numbers` in ops/rules.py.
+// What is read, where the results go, the weight's dtype, the gradient and its dtype, the length, and the step.
+using Update = std::tuple<Addresses, Addresses, Dtype, uintptr_t, Dtype, int64_t, Rule, Numbers>;
 
 Trained trained_at(const Addresses& a, Dtype dtype) {
   return {{at<void>(a[0]), at<void>(a[1]), dtype}, {at<float>(a[2]), at<float>(a[3]), at<float>(a[4])}};
@@ -68,13 +71,23 @@ class Runner {
     if (getpid() != owner_) (void)pool_.release();  // A forked child has none of the threads to join.
   }
 
-  void update(const Addresses& from, const Addresses& into, Dtype weight_dtype, uintptr_t grad, Dtype grad_dtype,
-              int64_t numel, Rule rule, const std::array<float, 4 + kMostConstants>& n) {
-    const UpdateArgs args{trained_at(from, weight_dtype),
-                          trained_at(into, weight_dtype),
-                          {at<void>(grad), grad_dtype},
-                          {rule, n[0], n[1], n[2], n[3], {n[4], n[5], n[6], n[7], n[8], n[9]}}};
-    for_blocks(numel, [&](int64_t begin, int64_t end) { kernels_.update(args, begin, end); });
+  // The threads are woken once for all the updates, which must not share any memory that they write.
+  void update(const std::vector<Update>& updates) {
+    std::vector<UpdateArgs> args;
+    std::vector<std::tuple<size_t, int64_t, int64_t>> blocks;
+    for (const auto& [from, into, weight_dtype, grad, grad_dtype, numel, rule, n] : updates) {
+      for (int64_t begin = 0; begin < numel; begin += kBlockNumel) {
+        blocks.emplace_back(args.size(), begin, std::min(numel, begin + kBlockNumel));
+      }
+      args.push_back({trained_at(from, weight_dtype),
+                      trained_at(into, weight_dtype),
+                      {at<void>(grad), grad_dtype},
+                      {rule, n[0], n[1], n[2], n[3], {n[4], n[5], n[6], n[7], n[8], n[9]}}});
+    }
+    pool_->run(blocks.size(), [&](int64_t block) {
+      const auto [update, begin, end] = blocks[block];
+      kernels_.update(args[update], begin, end);
+    });
   }
 
   double accumulate(uintptr_t total, uintptr_t value, Dtype dtype, int64_t numel, float scale, bool overwrite) {

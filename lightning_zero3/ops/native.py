@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from importlib import import_module
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -40,7 +41,7 @@ class NativeKernels:
         if into is not None:
             assert _dtypes(*into) in (dtypes, dtypes[:2] + [None] * len(state))
         addresses = _addresses(master, state, numel)
-        self._runner.update(
+        update = (
             addresses,
             addresses if into is None else _addresses(*into, numel),
             self._dtypes[master.weight.dtype],
@@ -50,6 +51,23 @@ class NativeKernels:
             self._rules[step.rule],
             step.numbers,
         )
+        self._runner.update([update])
+
+    def update_all(self, jobs: Sequence[tuple[Sequence[Tensor], Tensor, Step]]) -> None:
+        """`update` for fp32 tensors: each weight with its state, its gradient, and its step.
+
+        A model has many small tensors, so the threads are woken once for all, unless weights overlap.
+        """
+        fp32, updates = self._dtypes[torch.float32], []
+        for (weight, *state), grad, step in jobs:
+            assert all(tensor.dtype == torch.float32 for tensor in (weight, *state, grad))
+            numel, rule = grad.numel(), self._rules[step.rule]
+            addresses = _addresses((weight, None), state, numel)
+            updates.append((addresses, addresses, fp32, _address(grad, numel), fp32, numel, rule, step.numbers))
+        spans = sorted((update[0][0], update[0][0] + torch.float32.itemsize * update[5]) for update in updates)
+        overlap = any(stop > start for (_, stop), (start, _) in pairwise(spans))
+        for batch in ([update] for update in updates) if overlap else [updates]:
+            self._runner.update(batch)
 
     def update_state(self, grad: Tensor, state: Sequence[Tensor | None], step: Step) -> None:
         """What `update` does to the state, for a step in which that does not depend on the weight."""
@@ -57,7 +75,7 @@ class NativeKernels:
         numel, dtype = grad.numel(), self._dtypes[grad.dtype]
         addresses = _addresses((None, None), state, numel)
         rule = self._rules[step.rule]
-        self._runner.update(addresses, addresses, dtype, _address(grad, numel), dtype, numel, rule, step.numbers)
+        self._runner.update([(addresses, addresses, dtype, _address(grad, numel), dtype, numel, rule, step.numbers)])
 
     def accumulate(self, total: Tensor, value: Tensor, scale: float, overwrite: bool) -> float:
         assert total.dtype == torch.float32

@@ -191,10 +191,11 @@ class DeepSpeedCPULion(KernelOptimizer):
     def _read(optimizer: Any, group: Group) -> rules.Lion:
         return rules.Lion(float(group["lr"]), *_betas(group), float(group["weight_decay"]), sign_of_zero=1.0)
 
-    def _step_parameter(self, group: Group, parameter: Tensor, grad: Tensor) -> None:
-        super()._step_parameter(group, parameter, grad)
-        if "exp_avg_sq" not in (state := self.state[parameter]):  # DeepSpeed never uses it, so one zero will do.
+    def _state_of(self, parameter: Tensor) -> dict[str, Any]:
+        state = super()._state_of(parameter)
+        if "exp_avg_sq" not in state:  # DeepSpeed never uses it, so one zero will do.
             state["exp_avg_sq"] = state["exp_avg"].new_zeros(()).expand(parameter.shape)
+        return state
 
 
 class FusedLion(KernelOptimizer):
@@ -244,6 +245,7 @@ class FusedLamb(KernelOptimizer):
     """
 
     _keys, _attributes = ("exp_avg", "exp_avg_sq"), ("eps_mode",)
+    _takes_one_pass = False
 
     def __init__(
         self,

@@ -5,7 +5,7 @@ Under the strategy the fused step takes the parameters first, so this sees only 
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -15,14 +15,19 @@ from torch.optim import Optimizer
 from lightning_zero3.ops import reference
 from lightning_zero3.ops.kernels import Kernels, KernelSet
 from lightning_zero3.ops.master import Master, master_dtype
-from lightning_zero3.ops.rules import Hyperparameters
+from lightning_zero3.ops.native import NativeKernels
+from lightning_zero3.ops.rules import Hyperparameters, Step
 
 Group = dict[str, Any]
+Job = tuple[Sequence[Tensor], Tensor, Step]
+
+_CPU = torch.device("cpu")
 
 
 class KernelOptimizer(Optimizer):
     _keys: tuple[str, ...]  # Of the state that the rule advances.
     _attributes: tuple[str, ...] = ()  # The settings that are not in the groups.
+    _takes_one_pass = True
     fp32_optimizer_states = False
     set_grad_none = True
 
@@ -41,11 +46,14 @@ class KernelOptimizer(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        with torch.no_grad():
-            for group in self.param_groups:
-                for parameter in group["params"]:
-                    if (grad := parameter.grad) is not None:
-                        self._step_parameter(group, parameter, grad)
+        together: list[Job] = []
+        try:
+            with torch.no_grad():
+                for group in self.param_groups:
+                    self._step_group(group, together)
+        finally:  # Their steps are counted already.
+            if together and (native := _native()):
+                native.update_all(together)
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -82,22 +90,40 @@ class KernelOptimizer(Optimizer):
     def _state_dtype(self, parameter: Tensor) -> torch.dtype:
         return master_dtype(parameter.dtype) if self.fp32_optimizer_states else parameter.dtype
 
-    def _step_parameter(self, group: Group, parameter: Tensor, grad: Tensor) -> None:
+    def _step_group(self, group: Group, together: list[Job]) -> None:
+        """What the C++ kernel can update in place is only added to `together`."""
+        rule, stepped = self._read(self, group), []
+        on_cpu = any(parameter.is_cpu for parameter in group["params"])
+        step_for = cache(rule.step) if rule and self._takes_one_pass and on_cpu and _native() else None
+        for parameter in group["params"]:
+            if (grad := parameter.grad) is None:
+                continue
+            state = self._state_of(parameter)
+            count, tensors = int(state["step"]) + 1, [parameter, *(state[key] for key in self._keys)]
+            if grad.is_sparse:
+                self._update_sparse(group, count, tensors, grad)
+            elif step_for and grad.is_cpu and all(map(_suits_kernels, (*tensors, grad))):
+                together.append((tensors, grad, step_for(count)))
+            else:
+                self._update_dense(group, count, tensors, grad)
+            state["step"] = count
+            stepped.append(parameter)
+        torch.autograd.graph.increment_version(stepped)  # The kernels write through pointers.
+
+    def _state_of(self, parameter: Tensor) -> dict[str, Any]:
         if not parameter.is_floating_point():
             raise TypeError(f"{type(self).__name__} cannot update a parameter of {parameter.dtype}.")
         state = self.state[parameter]
+        state.setdefault("step", 0)
         for key in self._keys:
             if key not in state:
                 state[key] = torch.zeros_like(parameter, dtype=self._state_dtype(parameter))
-            if (state[key].shape, state[key].device) != (parameter.shape, parameter.device):
+            if state[key].shape != parameter.shape or state[key].device != parameter.device:
                 raise ValueError(
                     f"The optimizer's {key} is {tuple(state[key].shape)} on {state[key].device}, but its parameter is "
                     f"{tuple(parameter.shape)} on {parameter.device}. Delete a parameter's state when it changes."
                 )
-        count, update = int(state.get("step", 0)) + 1, self._update_sparse if grad.is_sparse else self._update_dense
-        update(group, count, [parameter, *(state[key] for key in self._keys)], grad)
-        state["step"] = count
-        torch.autograd.graph.increment_version(parameter)  # The kernels write through pointers.
+        return state
 
     def _update_sparse(self, group: Group, count: int, tensors: Sequence[Tensor], grad: Tensor) -> None:
         raise RuntimeError(f"{type(self).__name__} does not support sparse gradients. `torch.optim.SparseAdam` does.")
@@ -120,13 +146,17 @@ def _kernels_on(device: torch.device, dtype: torch.dtype) -> KernelSet:
     return _kernels(device, torch.get_num_threads()).on(device, dtype) if device.type in ("cpu", "cuda") else reference
 
 
+def _native() -> NativeKernels | None:
+    return _kernels(_CPU, torch.get_num_threads()).native(torch.float32)
+
+
 @lru_cache(maxsize=16)
 def _kernels(device: torch.device, threads: int) -> Kernels:
     """Shared, so that many optimizers do not mean many pools of threads."""
     return Kernels([device], threads)
 
 
-def _suits_kernels(tensor: Tensor, dtype: torch.dtype) -> bool:
+def _suits_kernels(tensor: Tensor, dtype: torch.dtype = torch.float32) -> bool:
     """A subclass may have no memory of its own."""
     return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.dtype == dtype and tensor.is_contiguous()
 

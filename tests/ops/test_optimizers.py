@@ -101,6 +101,22 @@ def test_a_copy_or_a_loaded_state_goes_on_alike(name):
     assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
 
 
+def test_tensors_that_are_updated_together_get_what_they_would_alone():
+    """Sizes on either side of a thread's block. The last two share memory, so they must take turns."""
+    for overlapping in (0, 1):
+        results = []
+        for together in (True, False):
+            weights = [parameter(numel) for numel in (0, 1, 2**16, 2**17 + 3)]
+            weights += [nn.Parameter(weights[-1].data[5:])] * overlapping
+            optimizers = [ops.FusedAdam(part, weight_decay=1) for part in ([weights] if together else zip(weights))]
+            for weight in weights:
+                weight.grad = weight.detach().cos()
+            for optimizer in optimizers:
+                optimizer.step()
+            results.append(weights)
+        torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
 def test_adam_takes_over_from_torchs():
     theirs, ours = parameter(9), parameter(9)
     torchs = torch.optim.AdamW([theirs], 0.1, betas=(0.5, 0.75))
@@ -170,6 +186,6 @@ def test_lightning_cli_builds_them(name, monkeypatch):
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
     arguments = ["fit", "--optimizer", f"lightning_zero3.ops.{name}", "--optimizer.lr=0.25", "--trainer.max_epochs=1"]
     cli = LightningCLI(
-        Line, args=arguments, trainer_defaults=quiet, save_config_callback=None, seed_everything_default=0
+        Line, args=arguments, trainer_defaults=quiet, save_config_callback=None, seed_everything_default=False
     )
     assert cli.model.weight.tolist() == pytest.approx([0.5] * 3, abs=1e-6)  # Either steps by the rate, twice.
