@@ -39,24 +39,14 @@ class ConfiguredRun:
 
     def connect(self, module: Any) -> None:
         """At the start of each run, before Lightning checks the module and the Trainer's settings."""
-        trainer, translation = module.trainer, self._translation
+        trainer = module.trainer
         self._refuse_late_changes()
-        by_value = trainer.gradient_clip_algorithm == "value"
-        clipping = translation.clipping(trainer.gradient_clip_val, by_value)
-        accumulation = translation.accumulation(trainer.accumulate_grad_batches, trainer.world_size)
         if trainer.state.fn == "fit":
-            if not module.automatic_optimization:
-                _refuse_in_manual_optimization("gradient_clipping", clipping, trainer.gradient_clip_val)
-                _refuse_in_manual_optimization(
-                    "gradient_accumulation_steps", accumulation, trainer.accumulate_grad_batches
-                )
-            trainer.gradient_clip_val, trainer.accumulate_grad_batches = clipping, accumulation
-            if translation.optimizer is not None and not _has_own_hook(module):
-                setattr(module, _HOOK, _none_of_its_own)
+            self._prepare_fit(module, trainer)
         if self._arguments.nvme_path is None:  # DeepSpeed makes its folders.
             for folder in self.options.nvme_path or ():
                 Path(folder).expanduser().mkdir(parents=True, exist_ok=True)
-        for notice in (*sorted(self._about_precision), *translation.notices(trainer.precision)):
+        for notice in (*sorted(self._about_precision), *self._translation.notices(trainer.precision)):
             self._tell_once(notice)
 
     @contextmanager
@@ -83,6 +73,18 @@ class ConfiguredRun:
         if not module.automatic_optimization:
             self._tell_once("In manual optimization, call `self.lr_schedulers().step()` for the config's `scheduler`.")
         strategy.lr_scheduler_configs = [scheduler_config(scheduler.build(strategy.optimizers[0]), interval="step")]
+
+    def _prepare_fit(self, module: Any, trainer: Any) -> None:
+        translation = self._translation
+        clipping, accumulation = trainer.gradient_clip_val, trainer.accumulate_grad_batches
+        new_clipping = translation.clipping(clipping, by_value=trainer.gradient_clip_algorithm == "value")
+        new_accumulation = translation.accumulation(accumulation, trainer.world_size)
+        if not module.automatic_optimization:
+            _refuse_in_manual_optimization("gradient_clipping", new_clipping, clipping)
+            _refuse_in_manual_optimization("gradient_accumulation_steps", new_accumulation, accumulation)
+        trainer.gradient_clip_val, trainer.accumulate_grad_batches = new_clipping, new_accumulation
+        if translation.optimizer is not None and not _has_own_hook(module):
+            setattr(module, _HOOK, _none_of_its_own)
 
     @contextmanager
     def _replacing_hook(self, module: Any, optimizer: Factory) -> Iterator[None]:

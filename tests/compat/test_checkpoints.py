@@ -167,7 +167,7 @@ def test_state_that_was_on_nvme_is_read_from_its_raw_files(tmp_path):
         assembly.load(path, None)["state_dict"]["embedding.weight"], expected["saved"]["embedding.weight"]
     )
     shutil.rmtree(swapped)
-    with pytest.raises(ValueError, match=r"0_5\.tensor\.swp, of rank 1, is missing"):
+    with pytest.raises(ValueError, match=r"0_5\.tensor\.swp', of rank 1, is missing"):
         assembly.load(path, None)
 
 

@@ -101,7 +101,7 @@ def test_the_limits_hold_for_dictionaries_too():
     looped["timers"] = looped
     for _ in range(30):
         wide = [wide, wide]
-    for config, message in ((looped, "32 deep"), ({"timers": wide}, "1 MB")):
+    for config, message in ((looped, "32 deep"), ({"timers": wide}, "1 MB"), ({"timers": "x" * 10**6}, "1 MB")):
         with pytest.raises(ValueError, match=message):
             text.read(config)
     assert text.read(json.loads('{"timers":' + "[" * 31 + "]" * 31 + "}"))

@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import os
+import pickle
 import sys
 from functools import partial
 from unittest.mock import patch
@@ -208,12 +209,14 @@ def test_arguments_without_effect_are_reported():
     ]
 
 
+@patch.dict(os.environ)  # Lightning's launcher leaves its variables there.
 def test_the_config_may_come_from_the_environment_but_not_change_later(tmp_path):
     (tmp_path / "ds.json").write_text('{"bf16": {"enabled": true}}')
     with patch.dict(os.environ, PL_DEEPSPEED_CONFIG_PATH=str(tmp_path / "ds.json")):
         strategy = OtherNamespaces()
     trainer = pytorch_lightning.Trainer(strategy=strategy, accelerator="cpu", logger=False)
     assert trainer.precision == "bf16-true" and not isinstance(strategy, Zero3Strategy)
+    assert pickle.loads(pickle.dumps(strategy)).precision_plugin.scaler.get_scale() == 1  # As spawning does.
     strategy.config["gradient_clipping"] = 1.0
     with pytest.raises(ValueError, match=r"`gradient_clipping` of `strategy\.config` was changed"):
         trainer.fit(pytorch_lightning.LightningModule())

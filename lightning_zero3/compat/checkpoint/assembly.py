@@ -175,7 +175,9 @@ class _Assembly:
 
     def _in_the_users_order(self, names: list[str]) -> list[str]:
         zero = self._config.get("zero_optimization")
-        is_dealt = not self._is_stage_3 and isinstance(zero, dict) and zero.get("round_robin_gradients") is True
+        is_dealt = (
+            not self._is_stage_3 and isinstance(zero, dict) and zero.get("round_robin_gradients") in (True, "true")
+        )
         return layout.before_round_robin(names, len(self._ranks)) if is_dealt else names
 
     def _parameters(self, index: int, flats: Sequence[Tensor], factor: int = 1) -> dict[str, Tensor]:
@@ -200,7 +202,7 @@ class _Assembly:
             return flat
         file = self._folder / "offloaded_tensors" / f"rank{rank:02d}" / Path(f"{name}.tensor.swp").name
         if not file.is_file() or file.stat().st_size < numel * flat.dtype.itemsize:
-            raise layout.MisfitError(f"{file}, of rank {rank}, is missing or too short")
+            raise layout.MisfitError(f"{file.name!r}, of rank {rank}, is missing or too short")
         return torch.from_file(str(file), shared=False, size=numel, dtype=flat.dtype, device=HOST)
 
     def _joined(

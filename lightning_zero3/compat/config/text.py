@@ -10,7 +10,6 @@ from typing import Any
 import hjson
 
 MOST_BYTES, MOST_DEPTH = 1_000_000, 32
-_MOST_VALUES = MOST_BYTES // 2  # What a file can have. In a dictionary, shared lists can make any number.
 _COMMENT_MARKS = ("_", "#", "//", "$")  # Of keys. JSON has no comments, so people write "_comment".
 
 _short = reprlib.Repr()
@@ -60,20 +59,22 @@ def _without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 class _Copier:
+    """Holds a dictionary to a file's limits. Its lists may be shared, so its size in memory says nothing."""
+
     def __init__(self) -> None:
-        self._count = 0
+        self._least_bytes = 0  # That it would take as a file.
 
     def copy(self, value: Any, depth: int) -> Any:
-        self._count += 1
-        if self._count > _MOST_VALUES:
-            raise ValueError(f"The DeepSpeed config has over {_MOST_VALUES:,} values, which is more than 1 MB.")
-        if not isinstance(value, Mapping | list | tuple):
+        self._least_bytes += 1 + len(value) if isinstance(value, str) else 2
+        if self._least_bytes > MOST_BYTES:
+            raise ValueError("The DeepSpeed config is over 1 MB.")
+        if not isinstance(value, (list, tuple, Mapping)):
             return value
         if depth > MOST_DEPTH:
             raise _too_deep()
-        if isinstance(value, Mapping):
-            return _without_repeats((key, self.copy(item, depth + 1)) for key, item in value.items())
-        return [self.copy(item, depth + 1) for item in value]
+        if isinstance(value, (list, tuple)):
+            return [self.copy(item, depth + 1) for item in value]
+        return _without_repeats((self.copy(str(key), depth), self.copy(item, depth + 1)) for key, item in value.items())
 
 
 def _too_deep() -> ValueError:
