@@ -108,6 +108,26 @@ def test_torchs_adamw_can_take_over(ranks, tmp_path):
     assert_resumed(ranks(1).run(resume, path, "stage3-2ranks", torch.optim.AdamW)[0], expected)
 
 
+class BuiltLate(Watched):
+    def configure_model(self):
+        for name, child in Model(self.adam).named_children():
+            setattr(self, name, child)
+
+    def validation_step(self, batch):
+        self.seen = self.masters()
+
+
+def validate(path):
+    model = BuiltLate(None)
+    make_trainer({"chunk_size": 64}).validate(model, range(2), ckpt_path=path, verbose=False)
+    return model.seen
+
+
+def test_a_model_that_is_sharded_as_it_is_built_can_be_validated(ranks, tmp_path):
+    path, expected = unpack("stage3-1rank", tmp_path)
+    torch.testing.assert_close(ranks(2).run(validate, path)[1], dict(expected["saved"]), rtol=0, atol=0)
+
+
 class OnlyTrainable(Watched):
     def configure_optimizers(self):
         optimizer = super().configure_optimizers()

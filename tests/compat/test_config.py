@@ -80,6 +80,7 @@ def test_what_the_clean_config_means():
         (b'{"timers":' + b"[" * 32 + b"]" * 32 + b"}", "more than 32 deep"),
         (b"[" * 999_999, "more than 32 deep"),
         (b"", "empty"),
+        (b'{"dump_state": True, "gradient_clipping": 1\n}', "'dump_state' has the value"),
         (b"[1]", "must be a dictionary"),
         (b'{"fp16": {"enabled": true}', "cannot be read"),
         (b'{"fp16": {} /* open', "cannot be read"),

@@ -15,7 +15,7 @@ import pytorch_lightning
 import torch
 from lightning.pytorch.cli import LightningCLI
 
-from lightning_zero3 import Zero3Strategy, cli, compat
+from lightning_zero3 import Zero3Precision, Zero3Strategy, cli, compat
 from lightning_zero3.pytorch_lightning import DeepSpeedStrategy as OtherNamespaces
 from tests import oracle
 from tests.optim.test_optimizers import OnMasters, fit_quietly
@@ -73,6 +73,12 @@ def main_of_the_cli(yaml_file, trainer):
 def test_the_converted_yaml_trains_alike(ranks, tmp_path):
     (tmp_path / "ds.json").write_text(json.dumps(CONFIG))
     assert cli.main(["convert", str(tmp_path / "ds.json"), str(tmp_path / "cli.yaml")]) == 0
+    assert_same(by_hand(ranks, 1), ranks(1).run(observe, partial(main_of_the_cli, tmp_path / "cli.yaml"), DDP))
+
+
+def test_lightning_cli_builds_the_stand_in(ranks, tmp_path):
+    strategy = {"class_path": "lightning_zero3.compat.DeepSpeedStrategy", "init_args": {"config": CONFIG}}
+    (tmp_path / "cli.yaml").write_text(json.dumps({"trainer": {"strategy": strategy}}))
     assert_same(by_hand(ranks, 1), ranks(1).run(observe, partial(main_of_the_cli, tmp_path / "cli.yaml"), DDP))
 
 
@@ -174,11 +180,20 @@ class Overflowing(Program):
             trainer(max_steps=5, max_epochs=2).fit(cls(), ckpt_path=f"{folder}/saved.ckpt")
 
 
-@pytest.mark.parametrize(("block", "scales"), [("fp16", [8, 8, 4, 4, 4]), ("bf16", [1] * 5)])
-def test_an_overflow_skips_the_step_on_every_rank(ranks, block, scales):
-    config = {"fp16": {"initial_scale_power": 3}, "gradient_clipping": 1}
-    config[block] = config.get(block, {}) | {"enabled": True}
-    for seen in ranks(2).run(observe, Overflowing.main, {"config": config}, **SHORT):
+def overflow_in_mixed_precision(trainer):
+    Overflowing.main(lambda **more: trainer(plugins=Zero3Precision("16-mixed"), **more))
+
+
+@pytest.mark.parametrize(
+    ("main", "config", "scales"),
+    [
+        (Overflowing.main, {"fp16": {"enabled": True, "initial_scale_power": 3}}, [8, 8, 4, 4, 4]),
+        (overflow_in_mixed_precision, {"fp16": {"enabled": "auto", "loss_scale": 16}}, [16] * 5),
+        (Overflowing.main, {"bf16": {"enabled": True}}, [1] * 5),
+    ],
+)
+def test_an_overflow_skips_the_step_on_every_rank(ranks, main, config, scales):
+    for seen in ranks(2).run(observe, main, {"config": config}, gradient_clip_val=1, **SHORT):
         assert [value for name, value in seen if name == "step"] == list(zip([1, 0, 0, 1, 1], scales, strict=True))
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import reprlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -11,6 +12,7 @@ import hjson
 
 MOST_BYTES, MOST_DEPTH = 1_000_000, 32
 _COMMENT_MARKS = ("_", "#", "//", "$")  # Of keys. JSON has no comments, so people write "_comment".
+_SWALLOWED_KEY = re.compile(r"""[^,]*,\s*["']?\w+["']?\s*:""")
 
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 80
@@ -37,7 +39,7 @@ def _parse(path: Path) -> object:
         text = content.decode(json.detect_encoding(content))
         if not text.strip():
             raise ValueError("it is empty")
-        return hjson.loads(text, object_pairs_hook=_without_repeats)  # DeepSpeed's own grammar.
+        return hjson.loads(text, object_pairs_hook=_block_of_a_file)  # DeepSpeed's own grammar.
     except UnicodeError as error:
         raise ValueError(f"The DeepSpeed config {path} is not UTF-8 or UTF-16 ({error}). Save it as UTF-8.") from None
     except RecursionError:
@@ -46,6 +48,15 @@ def _parse(path: Path) -> object:
         raise ValueError(f"The DeepSpeed config {path} cannot be read: it ends too soon.") from None
     except (ValueError, OverflowError) as error:
         raise ValueError(f"The DeepSpeed config {path} cannot be read: {error}.") from None
+
+
+def _block_of_a_file(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Hjson takes a bare word, such as `True`, for text that runs to the end of the line, over any keys there."""
+    block = _without_repeats(pairs)
+    for key, value in block.items():
+        if isinstance(value, str) and _SWALLOWED_KEY.match(value):
+            raise ValueError(f"{shown(key)} has the value {shown(value)}. Write true, false or null, or use quotes")
+    return block
 
 
 def _without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
