@@ -52,22 +52,18 @@ def optimizer_factory(kind: str, given: Mapping[str, Any], offloads: bool) -> tu
     if "max_grad_norm" in arguments:
         raise ValueError("`optimizer.params.max_grad_norm` is not supported, as in DeepSpeed. Use `gradient_clipping`.")
     classes = _subclasses(torch.optim, Optimizer) | {"Lamb": ops.FusedLamb}
-    classes |= (
-        {"Lion": ops.DeepSpeedCPULion, "Adagrad": ops.DeepSpeedCPUAdagrad} if offloads else {"Lion": ops.FusedLion}
-    )
-    made, fixed = _named("optimizer", kind, classes), {}
+    classes |= {"Lion": ops.DeepSpeedCPULion, "Adagrad": ops.DeepSpeedCPUAdagrad} if offloads else {}
+    made, fixed = _named("optimizer", kind, {"Lion": ops.FusedLion} | classes), {}
     if name in ("adam", "adamw"):
-        decoupled, is_torchs = _switch(arguments, "adam_w_mode", True), _switch(arguments, "torch_adam", False)
+        decoupled = _switch(arguments, "adam_w_mode", True)
         if name == "adamw" and not decoupled:
             idle, decoupled = ["adam_w_mode"], True
-        if is_torchs:
+        if _switch(arguments, "torch_adam", False):
             made = torch.optim.AdamW if decoupled else torch.optim.Adam
+        elif offloads:
+            made, fixed = ops.DeepSpeedCPUAdam, {"adamw_mode": decoupled}
         else:
-            made, fixed = (
-                (ops.DeepSpeedCPUAdam, {"adamw_mode": decoupled})
-                if offloads
-                else (ops.FusedAdam, {"adam_w_mode": decoupled})
-            )
+            made, fixed = ops.FusedAdam, {"adam_w_mode": decoupled}
     idle += [key for key in _OF_ONE_VARIANT if key in arguments and key not in inspect.signature(made).parameters]
     checked = _checked("optimizer", made, {key: value for key, value in arguments.items() if key not in idle}, fixed)
     factory = Factory("optimizer", made, checked | fixed)

@@ -15,10 +15,19 @@ _TOTAL_BATCH, _MICRO_BATCH, _ACCUMULATION = (
     "gradient_accumulation_steps",
 )
 _FAMILIES = {"fp16": ("16-true", "16-mixed"), "bf16": ("bf16-true", "bf16-mixed")}
-# For each of our arguments: its block, the least stage at which DeepSpeed heeds that, and its old spellings.
+
+
+class _Offload:
+    """The keys of one offload block, and the least stage at which DeepSpeed heeds them."""
+
+    def __init__(self, block: str, least_stage: int, *old_names: str) -> None:
+        self.device, self.path, self.ratio = (f"{_ZERO}{block}.{name}" for name in ("device", "nvme_path", "ratio"))
+        self.least_stage, self.old_keys = least_stage, [_ZERO + name for name in old_names]
+
+
 _OFFLOADS = {
-    "offload_parameters": ("offload_param", 3, ["cpu_offload_param", "cpu_offload_params"]),
-    "offload_optimizer": ("offload_optimizer", 1, ["cpu_offload"]),
+    "offload_parameters": _Offload("offload_param", 3, "cpu_offload_param", "cpu_offload_params"),
+    "offload_optimizer": _Offload("offload_optimizer", 1, "cpu_offload"),
 }
 
 
@@ -120,7 +129,7 @@ def translate(config: Mapping[str, Any], arguments: Offloads) -> Translation:
         if read.get(f"{block}.params") and f"{block}.type" not in read:
             raise ValueError(f"`{block}.type` is missing from the DeepSpeed config, which has `{block}.params`.")
     if "optimizer.type" in read:
-        offloads = str(options.offload_optimizer).strip().lower() != "none"
+        offloads = _word(options.offload_optimizer) != "none"
         optimizer, more = optimizer_factory(read["optimizer.type"], read.get("optimizer.params", {}), offloads)
         idle += more
     if "scheduler.type" in read:
@@ -130,31 +139,38 @@ def translate(config: Mapping[str, Any], arguments: Offloads) -> Translation:
 
 def _options(read: Mapping[str, Any], arguments: Offloads) -> tuple[Offloads, list[str]]:
     """Our arguments, and the keys that had no part in them."""
-    given = arguments._asdict()
-    options, unused, folders = dict(given), list[str](), list[str]()
-    for argument, (block, least_stage, old_names) in _OFFLOADS.items():
-        device, path, ratio = (f"{_ZERO}{block}.{name}" for name in ("device", "nvme_path", "ratio"))
-        tiers = {_ZERO + name: "cpu" for name in old_names if read.get(_ZERO + name)}
-        tiers |= {device: read[device]} if device in read else {}
-        if len(set(tiers.values())) > 1:
-            raise ValueError(f"`{'` and `'.join(tiers)}` in the DeepSpeed config differ. Remove the old spelling.")
-        if read.get(f"{_ZERO}stage", 0) < least_stage:
-            unused, tiers = unused + list(tiers), {}
-        key, named = next(iter(tiers.items()), (None, "none"))
-        share = read.get(ratio, 1)
-        tier = named if share == 1 or named == "none" else "auto" if share else "none"
-        unused += [ratio] * (named == "none") + [path] * (named != "nvme" or tier == "none")
-        folders += [read[path]] if path in read and path not in unused else []
-        if (own := str(given[argument]).strip().lower()) == "auto":
-            options[argument] = tier
-        elif key is not None and own != tier:
-            raise _contradiction(key, repr(named), f"{argument}={given[argument]!r}", owner="Zero3Strategy")
-    if folders := list(dict.fromkeys(folders)):
-        if given["nvme_path"] is None:
-            options["nvme_path"] = folders
-        else:  # Where the disk is, is the machine's matter, and changes no result.
-            unused += [f"{_ZERO}{block}.nvme_path" for block, _, _ in _OFFLOADS.values()]
-    return Offloads(**options), unused
+    tiers, unused, paths = [], list[str](), list[str]()
+    for argument, offload in _OFFLOADS.items():
+        key, tier, used = _tier(read, offload)
+        own = getattr(arguments, argument)
+        if _word(own) != "auto" and key is not None and _word(own) != tier:
+            raise _contradiction(key, repr(read[key]), f"{argument}={own!r}", owner="Zero3Strategy")
+        tiers.append(tier if _word(own) == "auto" else own)
+        if offload.path in read and read.get(offload.device) == "nvme" and tier != "none" and not arguments.nvme_path:
+            paths, used = [*paths, read[offload.path]], [*used, offload.path]
+        unused += [name for name in (offload.device, offload.path, offload.ratio) if name not in used]
+        unused += [name for name in offload.old_keys if read.get(name) and name not in used]
+    return Offloads(tiers[0], tiers[1], list(dict.fromkeys(paths)) or arguments.nvme_path), unused
+
+
+def _tier(read: Mapping[str, Any], offload: _Offload) -> tuple[str | None, str, list[str]]:
+    """The key that names the tier, if one does; the tier; and all the keys that it follows from."""
+    devices = {key: "cpu" for key in offload.old_keys if read.get(key)}
+    if offload.device in read:
+        devices[offload.device] = read[offload.device]
+    if len(set(devices.values())) > 1:
+        raise ValueError(f"`{'` and `'.join(devices)}` in the DeepSpeed config differ. Remove the old spelling.")
+    if not devices or read.get(f"{_ZERO}stage", 0) < offload.least_stage:
+        return None, "none", []
+    key, device = next(iter(devices.items()))
+    if device == "none":
+        return key, device, [key]
+    share = read.get(offload.ratio, 1)
+    return key, device if share == 1 else "auto" if share else "none", [*devices, offload.ratio]
+
+
+def _word(value: object) -> str:
+    return str(value).strip().lower()
 
 
 def _contradiction(key: str, value: object, setting: str, hint: str = "", owner: str = "Trainer") -> ValueError:
