@@ -4,13 +4,14 @@ from functools import partial
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import EMAWeightAveraging
 
 from lightning_zero3 import Zero3Strategy
 from lightning_zero3.checkpoint import reading
 from tests.checkpoint.test_checkpoints import FIXTURES, Resumable, final
-from tests.checkpoint.test_lightning import assert_same_state, save_again
+from tests.checkpoint.test_lightning import assert_same_state, save_again, save_and_resume
 from tests.checkpoint.test_refusals import edited, refusal
-from tests.oracle import CROWDED, DDP, assert_same, make_trainer, observe
+from tests.oracle import CROWDED, DDP, assert_matches_ddp, assert_same, make_trainer, observe
 from tests.plugins.test_hugging_face import Transformer
 
 EXCLUDING = CROWDED | {"exclude_frozen_parameters": True}
@@ -79,6 +80,14 @@ def test_a_frozen_weight_that_was_written_stays(ranks, tmp_path):
     assert list(reading.load(tmp_path / "a.ckpt", True)["lightning_zero3"]["frozen"]) == ["norm.weight"]
 
 
+def resume_with_an_average(trainer):
+    save_and_resume(Resumable, lambda **more: trainer(callbacks=[EMAWeightAveraging(decay=0.5)], **more))
+
+
+def test_a_run_with_weight_averaging_resumes(ranks):
+    assert_matches_ddp(ranks(1), resume_with_an_average, EXCLUDING)
+
+
 def test_any_other_missing_key_is_refused(ranks, saved, tmp_path):
     for _, message, same, _ in ranks(2).run(refusal, edited(saved, tmp_path, lambda weights, _: weights.pop("counts"))):
         assert 'Missing key(s) in state_dict: "counts".' in message and same
@@ -108,5 +117,26 @@ def test_format_version_2_opens_without_frozen_weights(ranks, tmp_path):
 
 
 def test_the_option_is_a_yes_or_a_no():
-    with pytest.raises(ValueError, match="`exclude_frozen_parameters` must be one of 'true', 'false'"):
+    with pytest.raises(ValueError, match=r"`exclude_frozen_parameters` must be one of 'true', .*'false'"):
         Zero3Strategy(exclude_frozen_parameters="lora")
+
+
+class Stateless(Resumable):
+    """Nothing but the checkpoint shows that its last layer was once trained."""
+
+    def on_train_epoch_start(self):
+        self.net[2].requires_grad_(self.current_epoch == 0)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def resume_and_save(path):
+    for epochs, resumed in ((2, None), (3, path)):
+        (trainer := make_trainer(EXCLUDING, max_epochs=epochs)).fit(Stateless(), ckpt_path=resumed)
+        trainer.save_checkpoint(path)
+
+
+def test_what_a_resumed_checkpoint_had_stays_in_the_next(ranks, tmp_path):
+    ranks(1).run(resume_and_save, path := tmp_path / "a.ckpt")
+    assert "net.2.weight" in torch.load(path)["state_dict"]
