@@ -11,7 +11,7 @@ from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from types import ModuleType
 from typing import Any
 
-__all__ = ["Zero3FabricStrategy", "Zero3Monitor", "Zero3Precision", "Zero3Strategy"]
+__all__ = ["DeepSpeedStrategy", "Zero3FabricStrategy", "Zero3Monitor", "Zero3Precision", "Zero3Strategy"]
 
 # Each comes after those that it imports.
 _ADAPTERS = ["precision", "launching", "spelling", "checkpoint_files", "checkpoints", "requeue", "averaging", "tuning"]
@@ -28,8 +28,8 @@ def _redirected_import(name: str, *args: Any) -> ModuleType:
     return builtins.__import__(name, *args)
 
 
-def _mirror(adapter: str) -> ModuleType:
-    original = find_spec(f"lightning_zero3.plugins.{adapter}")
+def _mirror(adapter: str, folder: str = "plugins") -> ModuleType:
+    original = find_spec(f"lightning_zero3.{folder}.{adapter}")
     assert original is not None
     spec = spec_from_file_location(f"{__name__}.{adapter}", original.origin)
     assert spec is not None and spec.loader is not None
@@ -41,7 +41,9 @@ def _mirror(adapter: str) -> ModuleType:
 
 
 _mirrors = {adapter: _mirror(adapter) for adapter in _ADAPTERS}
+_mirrors["deepspeed_strategy"] = _mirror("deepspeed_strategy", "compat")
 globals().update(_mirrors)  # `lightning_zero3.pytorch_lightning.strategy` is how pickle and YAML name a class's home.
+DeepSpeedStrategy = _mirrors["deepspeed_strategy"].DeepSpeedStrategy
 Zero3FabricStrategy = _mirrors["fabric"].Zero3FabricStrategy
 Zero3Monitor = _mirrors["monitor"].Zero3Monitor
 Zero3Precision = _mirrors["precision"].Zero3Precision

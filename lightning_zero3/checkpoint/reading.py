@@ -33,11 +33,11 @@ def load(
 
     The rest may be kept, so it must not depend on the file.
     """
-    share = _share_of_checks(path, meet)
+    share = share_of_checks(path, meet)
     with failing_together(meet, LOADING):
         folder = str(files.local_path(path) or path) if is_folder(path) else None
         index = path if folder is None else f"{folder}/{files.INDEX}"
-        is_zip = _verify(index, share)
+        is_zip = verify(index, share)
     with failing_together(meet, LOADING):
         checkpoint = _unpickle(index, weights_only, is_zip)
         restored = list(checkpoint) if restored is None else restored
@@ -78,7 +78,7 @@ def _damaged(path: object, cause: object) -> RuntimeError:
     )
 
 
-def _share_of_checks(path: str | Path, meet: Meet) -> slice:
+def share_of_checks(path: str | Path, meet: Meet) -> slice:
     """Ranks that surely read the same bytes divide the work. On another machine, a path may be another copy."""
     own = (socket.gethostname(), str(files.local_path(path) or path)), uuid.uuid4().hex
     everyones = meet(LOADING, own)
@@ -86,7 +86,7 @@ def _share_of_checks(path: str | Path, meet: Meet) -> slice:
     return slice(alike.index(own), None, len(alike))
 
 
-def _verify(path: str | Path, share: slice) -> bool:
+def verify(path: str | Path, share: slice) -> bool:
     """Check a share of the file's records, and say whether it is a zip at all."""
     filesystem, location = fsspec.core.url_to_fs(str(path))
     if not filesystem.exists(location):

@@ -4,9 +4,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from lightning_zero3.cli import export, plan, report
+from lightning_zero3.cli import convert, export, plan, report
 
-_COMMANDS = {"report": report, "plan": plan, "export": export}
+_COMMANDS = {"report": report, "plan": plan, "export": export, "convert": convert}
 _INTERRUPTED = 130
 
 

@@ -31,7 +31,7 @@ class Kernels:
         self._fast: dict[str, KernelSet] = {}
         for device in devices:
             try:
-                self._fast[device.type] = NativeKernels(threads) if device.type == "cpu" else _load_triton(device)
+                self._fast[device.type] = NativeKernels(threads) if device.type == "cpu" else load_triton(device)
             except Exception as error:  # Triton reports a missing compiler or an old GPU by many types of exception.
                 warnings.warn(
                     f"The fused {device.type} kernels are not available ({error}), so the optimizer uses slower "
@@ -53,7 +53,7 @@ class Kernels:
         self._fast = {}
 
 
-def _load_triton(device: torch.device) -> KernelSet:
+def load_triton(device: torch.device) -> KernelSet:
     kernels = cast(KernelSet, import_module("lightning_zero3.ops.gpu"))
     probe = torch.zeros(16, dtype=torch.float32, device=device)
     kernels.accumulate(probe, probe, 1.0, True)  # Triton compiles at the first launch: fail now, not in mid-step.

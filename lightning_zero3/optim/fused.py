@@ -10,12 +10,13 @@ from typing import NamedTuple
 import torch
 
 from lightning_zero3.ops.master import REST_DTYPE, master_dtype
-from lightning_zero3.ops.rules import Hyperparameters, Step
+from lightning_zero3.ops.rules import Hyperparameters, Lamb, Step
 from lightning_zero3.optim.early import EarlyUpdates, Factors
 from lightning_zero3.optim.known import Recipe
 from lightning_zero3.optim.late import LateState
 from lightning_zero3.optim.routes import Routes
 from lightning_zero3.optim.state import FusedState
+from lightning_zero3.optim.trust import with_trust
 from lightning_zero3.optim.update import Piece, Update
 from lightning_zero3.partition.cache import Pass
 from lightning_zero3.partition.chunk import Chunk, Slot
@@ -90,8 +91,9 @@ class FusedStep:
         self._early.stop()
         with self._planner.step(self._promises(groups, members)):
             self._routes.begin_step()
+            own_rules = with_trust(partitioner, self._state, [(groups[number], bound) for number, bound in members])
             for chunk in self._in_order(self._by_chunk, position):
-                self._update(chunk, groups, chunk.index in late)
+                self._update(chunk, groups, own_rules, chunk.index in late)
             self._late.submit(list(late))
             if slots:
                 self._end_step(sums[slots[0]])
@@ -178,11 +180,11 @@ class FusedStep:
         offloaded = [chunk for chunk in ordered if chunk not in resident]
         return [*offloaded[:_HEAD_START_CHUNKS], *resident, *offloaded[_HEAD_START_CHUNKS:]]
 
-    def _update(self, chunk: Chunk, groups: dict[int, Group], is_late: bool) -> None:
+    def _update(self, chunk: Chunk, groups: dict[int, Group], own_rules: dict[Slot, Group], is_late: bool) -> None:
         chunk.keep_master()
         sums, steps = self._partitioner.accumulators.sums, []
         for number, bound in self._by_chunk[chunk]:
-            group, total = groups[number], sums[bound.slot]
+            group, total = own_rules.get(bound.slot, groups[number]), sums[bound.slot]
             steps.append(group.step(self._state.advance(bound, group.hyperparameters.keys), total.scale, total.bound))
         update = self._plan_update(chunk, groups, steps)
         is_pending = not self._early.take(update)
@@ -200,6 +202,8 @@ class FusedStep:
         steps = []
         for number, bound in members:
             if number not in groups or set(filter(None, keys := groups[number].hyperparameters.keys)) != set(planes):
+                return None
+            if isinstance(groups[number].hyperparameters, Lamb):  # Its step depends on the other ranks' shards.
                 return None
             steps.append(groups[number].step(self._state.next_count(bound, keys), *factors))
         return self._plan_update(chunk, groups, steps)

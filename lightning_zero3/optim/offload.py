@@ -4,6 +4,7 @@ Its own `step` always runs, with its hooks. The fused route first takes the para
 closure, and hides their gradients; the optimizer then finds only the others to update.
 """
 
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -27,6 +28,8 @@ from lightning_zero3.planning.planner import FixedPlanner
 from lightning_zero3.storage.tiers import Role
 from lightning_zero3.torch_private import compiler
 
+optimizers_in_use: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()  # To find a parameter's state by.
+
 
 @compiler.never_compiled
 class OffloadOptimizer:
@@ -49,6 +52,7 @@ class OffloadOptimizer:
             torch_private.run_step_hook_first(optimizer, self._hook)
         self._own_load, self._serves_loading = optimizer.load_state_dict, False
         self._take_over_state()
+        optimizers_in_use.add(optimizer)
 
     def needs(self, sums_gradients: bool) -> Counter[Role]:
         """The bytes that the first step will add to the optimizer's tier. Unknown optimizers may add more."""
@@ -96,6 +100,7 @@ class OffloadOptimizer:
 
     def detach(self) -> None:
         """Give the optimizer its own step back. Its state stays sharded, and shows the host as its device."""
+        optimizers_in_use.discard(self.optimizer)
         if self._fused is not None and self._hook is not None:
             self._fused.close()
             self._hook.remove()

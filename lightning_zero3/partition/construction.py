@@ -36,6 +36,7 @@ from lightning_zero3.storage import host, machine
 from lightning_zero3.storage.tiers import format_bytes
 
 _NEWEST_LEFT_ALONE = 2  # A layer registers its weight and its bias, and only then initialises them.
+_building: list[Callable[[], Team]] = []
 
 
 class Draft(Home):
@@ -181,7 +182,16 @@ def sharding_as_built(join_team: Callable[[], Team], whole_bytes: int) -> Iterat
         nn.modules.module.register_module_parameter_registration_hook(drafter.on_registration),
         _environment_default("HF_DEACTIVATE_ASYNC_LOAD", "1"),
     ):
-        yield
+        _building.append(join_team)
+        try:
+            yield
+        finally:
+            _building.pop()
+
+
+def building_team() -> Team | None:
+    """The ranks among which parameters are being sharded as they are built, if they are."""
+    return _building[-1]() if _building else None
 
 
 @contextmanager

@@ -84,6 +84,14 @@ class _Mixed(Zero3Precision, MixedPrecision):
             self.load_state_dict(checkpoint[MixedPrecision.__qualname__])
 
 
+class _ScaledHalf(_Half, _Mixed):
+    """16-bit weights with a loss scaler, as a DeepSpeed config asks for."""
+
+    def __init__(self, precision: str, scaler: Any) -> None:
+        HalfPrecision.__init__(self, precision)  # type: ignore[arg-type]
+        self.scaler, self._planner = scaler, None
+
+
 _CLASSES: dict[str, type[Zero3Precision]] = {
     "32-true": Zero3Precision,
     "64-true": _Double,
@@ -105,9 +113,14 @@ def converted(plugin: Precision, device_type: str | None) -> Zero3Precision:
         # Given an accelerator object, Lightning builds its plugin, and the scaler in it, for CUDA regardless.
         for_this_device = device_type in (None, getattr(plugin, "device", None))
         plugin = Zero3Precision(plugin.precision, getattr(plugin, "scaler", None) if for_this_device else None)
-    if isinstance(plugin, MixedPrecision) and device_type is not None:
+    if type(plugin) is _Mixed and device_type is not None:
         MixedPrecision.__init__(plugin, plugin.precision, device_type, plugin.scaler)  # type: ignore[arg-type]
     return plugin
+
+
+def with_scaler(precision: str, scaler: Any) -> Zero3Precision:
+    is_scaled_half = scaler is not None and precision != "16-mixed"
+    return _ScaledHalf(precision, scaler) if is_scaled_half else Zero3Precision(precision, scaler)
 
 
 def connect(plugin: Precision, planner: FixedPlanner) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, Precision
 from lightning.pytorch.strategies import DDPStrategy
@@ -16,18 +16,20 @@ from lightning.pytorch.trainer.connectors import accelerator_connector
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.seed import isolate_rng
+from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_zero3.checkpoint import extension, masters
+from lightning_zero3.compat.run import ConfiguredRun
 from lightning_zero3.optim.unfused import sharding_new_state
 from lightning_zero3.plugins.averaging import averages_off_the_device, shard_averages
 from lightning_zero3.plugins.checkpoints import Checkpoints
 from lightning_zero3.plugins.engine import Engine
 from lightning_zero3.plugins.launching import device_type_of, prepare_start
 from lightning_zero3.plugins.options import read_options, read_start_method, read_timeout
-from lightning_zero3.plugins.precision import connect, converted
+from lightning_zero3.plugins.precision import connect, converted, with_scaler
 from lightning_zero3.plugins.rate_finder import RateFinder
 from lightning_zero3.plugins.replica import Replica
 from lightning_zero3.plugins.requeue import postpone_requeue, serve_requeue
@@ -63,6 +65,7 @@ class Zero3Strategy(DDPStrategy):
             `learning_rate`; or give the name of the attribute.
         start_method: How the ranks are started: "popen", "spawn", "fork", "forkserver", or "auto" for "popen" in a
             script and "fork" in a notebook.
+        config: A DeepSpeed config, or the path of one. It fills what is left at its default, here and in the Trainer.
         timeout: The longest that any rank waits for another, as a timedelta or in seconds.
         process_group_backend: As for `DDPStrategy`: "nccl" on GPUs and "gloo" on the CPU unless set.
         accelerator: Normally left to the Trainer.
@@ -90,6 +93,7 @@ class Zero3Strategy(DDPStrategy):
         exclude_frozen_parameters: bool = False,
         auto_lr_find: bool | str = False,
         start_method: str = "auto",
+        config: str | Path | dict[str, Any] | None = None,
         timeout: int | float | timedelta | None = None,
         process_group_backend: str | None = None,
         accelerator: Accelerator | None = None,
@@ -98,6 +102,10 @@ class Zero3Strategy(DDPStrategy):
         checkpoint_io: CheckpointIO | None = None,
         precision_plugin: Precision | None = None,
     ) -> None:
+        self._configured = None
+        if config is not None:
+            self._configured = ConfiguredRun(config, rank_zero_info, offload_parameters, offload_optimizer, nvme_path)
+            offload_parameters, offload_optimizer, nvme_path = self._configured.options
         options = read_options(
             offload_parameters,
             offload_optimizer,
@@ -133,6 +141,8 @@ class Zero3Strategy(DDPStrategy):
 
     @precision_plugin.setter
     def precision_plugin(self, plugin: Precision | None) -> None:
+        if plugin is not None and self._configured is not None:
+            plugin = with_scaler(*self._configured.precision(converted(plugin, None)))
         # None must stay None: a default of ours would silently win over `Trainer(precision=...)`.
         self._precision_plugin = plugin and converted(plugin, device_type_of(self.accelerator))
 
@@ -145,6 +155,12 @@ class Zero3Strategy(DDPStrategy):
     def optimizers(self, optimizers: list[Optimizer]) -> None:
         DDPStrategy.optimizers.fset(self, optimizers)  # type: ignore[attr-defined]
         self._attach_optimizers()
+
+    @override
+    def connect(self, model: LightningModule) -> None:
+        super().connect(model)
+        if self._configured is not None:
+            self._configured.connect(model)
 
     @override
     def setup_environment(self) -> None:
@@ -188,7 +204,10 @@ class Zero3Strategy(DDPStrategy):
 
     @override
     def setup_optimizers(self, trainer: Trainer) -> None:
-        with sharding_new_state(self._engine.partitioner) if self._engine.partitioner else nullcontext():
+        with (
+            sharding_new_state(self._engine.partitioner) if self._engine.partitioner else nullcontext(),
+            self._configured.configuring_optimizers(self, LRSchedulerConfig) if self._configured else nullcontext(),
+        ):
             super().setup_optimizers(trainer)
 
     @override

@@ -111,10 +111,10 @@ def _cpu_kernels() -> str:
 def _gpu_kernels(index: int) -> str:
     import torch
 
-    from lightning_zero3.ops.kernels import _load_triton
+    from lightning_zero3.ops.kernels import load_triton
 
     with torch.cuda.device(index):
-        _load_triton(torch.device("cuda", index))
+        load_triton(torch.device("cuda", index))
         torch.cuda.synchronize()
     return "triton"
 

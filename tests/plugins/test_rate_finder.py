@@ -204,7 +204,8 @@ def _fit_with_habits(kind, lr, trainer):
     trainer = trainer(val_check_interval="00:01:00:00")
     trainer.logger = CSVLogger(trainer.default_root_dir)
     with (
-        patch.multiple(rate_finder, _STEPS=14, _save_plot=print),
+        patch.object(range_test, "STEPS", 14),
+        patch.object(rate_finder, "_save_plot"),
         patch.object(_LRFinder, "suggestion", lambda _: 0.01),
     ):
         trainer.fit(model := kind(lr), {"rows": loader, "shift": Stream()})
@@ -227,7 +228,10 @@ class SelfScheduling(Tunable):
 
 
 def _see_the_curve(kind, trainer):
-    with patch.multiple(rate_finder, _STEPS=14, _save_plot=lambda curve, _: see("curve", curve.results)):
+    with (
+        patch.object(range_test, "STEPS", 14),
+        patch.object(rate_finder, "_save_plot", lambda curve, _: see("curve", curve.results)),
+    ):
         trainer(max_steps=1).fit(kind())
 
 
