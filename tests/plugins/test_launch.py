@@ -98,6 +98,11 @@ def test_slurm_on_two_nodes(script, ddp):
     assert launch(script, "lightning.pytorch", "zero3_offload", 1, 2, environments=tasks) == ("ShardedTensor", 2, ddp)
 
 
+def shared_files():
+    """But for `multiprocessing`'s semaphores, which other tests make meanwhile and this script does not."""
+    return {name for name in os.listdir("/dev/shm") if not name.startswith("sem.mp-")}
+
+
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
@@ -106,13 +111,13 @@ def test_slurm_on_two_nodes(script, ddp):
     ],
 )
 def test_a_failed_rank_ends_every_process_and_leaves_no_file(script, fault, cause):
-    before = set(os.listdir("/dev/shm")), set(os.listdir(script.parent))
+    before = shared_files(), set(os.listdir(script.parent))
     command = [sys.executable, script, "lightning.pytorch", "zero3_offload", "2", "1"]
     # This returns only when every process has closed the pipes.
     result = subprocess.run(command, cwd=script.parent, env=os.environ | fault, capture_output=True, text=True)
     assert time.time() - float(result.stdout.split("FAILING")[1].split()[0]) < 30
     assert result.returncode != 0 and cause in result.stderr
-    assert (set(os.listdir("/dev/shm")), set(os.listdir(script.parent))) == before
+    assert (shared_files(), set(os.listdir(script.parent))) == before
 
 
 @pytest.mark.parametrize("first", ["lightning_zero3", "lightning"])
