@@ -1,7 +1,6 @@
 """Turn a DeepSpeed checkpoint into an ordinary Lightning file, or a DeepSpeed config into LightningCLI YAML."""
 
 import argparse
-import os
 import pickle
 import sys
 import warnings
@@ -79,9 +78,6 @@ def _convert_config(source: Path, arguments: argparse.Namespace) -> None:
     translation = translate(text.read(source), Offloads())
     for notice in translation.notices(None):
         _note(notice)
-    for folder in translation.options.nvme_path or ():
-        if not os.path.isdir(os.path.expanduser(folder)):
-            _note(f"Make the folder {folder!r} before training.")
     content = yaml.safe_dump(cli_settings(translation), sort_keys=False)
     if arguments.output == _STANDARD_OUTPUT:
         return print(content, end="")

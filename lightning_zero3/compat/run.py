@@ -43,9 +43,9 @@ class ConfiguredRun:
         self._refuse_late_changes()
         if trainer.state.fn == "fit":
             self._prepare_fit(module, trainer)
-        if self._arguments.nvme_path is None:  # DeepSpeed makes its folders.
-            for folder in self.options.nvme_path or ():
-                Path(folder).expanduser().mkdir(parents=True, exist_ok=True)
+        folders = self.options.nvme_path or []  # DeepSpeed makes them, and `convert` turns the key into our argument.
+        for folder in folders if isinstance(folders, list | tuple) else [folders]:
+            Path(str(folder).strip()).expanduser().mkdir(parents=True, exist_ok=True)
         for notice in (*sorted(self._about_precision), *self._translation.notices(trainer.precision)):
             self._tell_once(notice)
 

@@ -71,7 +71,8 @@ def main_of_the_cli(yaml_file, trainer):
 
 
 def test_the_converted_yaml_trains_alike(ranks, tmp_path):
-    (tmp_path / "ds.json").write_text(json.dumps(CONFIG))
+    on_disk = {"stage": 3, "offload_optimizer": {"device": "nvme", "nvme_path": str(tmp_path / "new")}}
+    (tmp_path / "ds.json").write_text(json.dumps(CONFIG | {"zero_optimization": on_disk}))
     assert cli.main(["convert", str(tmp_path / "ds.json"), str(tmp_path / "cli.yaml")]) == 0
     assert_same(by_hand(ranks, 1), ranks(1).run(observe, partial(main_of_the_cli, tmp_path / "cli.yaml"), DDP))
 
