@@ -59,6 +59,9 @@ class ConfiguredRun:
         )
         with self._replacing_hook(module, optimizer) if optimizer else nullcontext():
             yield
+        if isinstance(strategy.precision_plugin.scaler, LossScaler):
+            for each in strategy.optimizers:  # With `fused=True`, Lightning would not unscale, and refuse to clip.
+                vars(each).pop("_step_supports_amp_scaling", None)
         if scheduler is None:
             return
         if strategy.lr_scheduler_configs:

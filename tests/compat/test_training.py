@@ -198,6 +198,16 @@ def test_an_overflow_skips_the_step_on_every_rank(ranks, main, config, scales):
         assert [value for name, value in seen if name == "step"] == list(zip([1, 0, 0, 1, 1], scales, strict=True))
 
 
+class TorchsFused(Program):
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), 0.02, eps=1e-2, fused=True)
+
+
+def test_torchs_fused_optimizer_is_unscaled_and_clipped(ranks):
+    config = {"config": {"fp16": {"enabled": True, "loss_scale": 16}, "gradient_clipping": 0.1}}
+    assert_same(*(ranks(1).run(observe, each.main, config, **SHORT) for each in (Program, TorchsFused)), tolerance=0)
+
+
 def fit_with_lightnings_arguments(trainer):
     with common_folder() as folder:
         offloads = {"offload_optimizer": True, "offload_parameters": True, "offload_optimizer_device": "nvme"}
