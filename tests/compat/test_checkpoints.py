@@ -155,19 +155,24 @@ def test_a_converted_file_is_an_ordinary_checkpoint(ranks, tmp_path, case):
     assert "optimizer_states" not in torch.load(file)
 
 
-def resume_and_save_last(path, case):
-    resume(path, case, callbacks=[ModelCheckpoint(path.parent, save_last=True)], enable_checkpointing=True)
+def resume_and_save(path, case, saver):
+    resume(path, case, callbacks=[saver], enable_checkpointing=True)
 
 
-def test_the_folder_that_was_last_is_not_overwritten(ranks, tmp_path):
+@pytest.mark.parametrize("monitor", [None, "step"])
+def test_the_folders_that_were_last_and_best_are_not_written_to(ranks, tmp_path, monitor):
     path = unpack("stage2-1rank", tmp_path)[0].rename(tmp_path / "last.ckpt")
+    best = str(shutil.copytree(path, tmp_path / "best.ckpt"))
+    saver = ModelCheckpoint(tmp_path, "best", monitor, save_last=True, mode="max")
 
     def point_here(content):
         state = next(iter(content["callbacks"].values())) | {"dirpath": str(tmp_path), "last_model_path": str(path)}
-        content["callbacks"] = {ModelCheckpoint().state_key: state}
+        state |= {"best_model_path": best, "kth_best_model_path": best, "best_k_models": {best: torch.tensor(1.0)}}
+        content["callbacks"] = {saver.state_key: state}
 
     edit(path / "checkpoint" / FIRST_OF_STAGE_2, point_here)
-    ranks(1).run(resume_and_save_last, path, "stage2-1rank")
+    ranks(1).run(resume_and_save, path, "stage2-1rank", saver)
+    assert (tmp_path / "best-v1.ckpt").is_file() and not os.path.exists(best)
     assert path.is_dir() and torch.load(tmp_path / "last-v1.ckpt")["global_step"] == STEPS + 1
 
 

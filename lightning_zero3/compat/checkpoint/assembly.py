@@ -85,8 +85,8 @@ class _Assembly:
             masters |= self._parameters(index, [rank[key][index] for rank in self._ranks])
         checkpoint = deepcopy({key: value for key, value in self._model.items() if key not in _ENGINE_KEYS})
         for state in checkpoint.get("callbacks", {}).values():
-            if isinstance(state, dict):  # `ModelCheckpoint` would try to overwrite the folder with a file.
-                state.pop("last_model_path", None)
+            if isinstance(state, dict) and "best_model_path" in state:
+                _spare_folders(state)
         if hasattr(scaler := self._ranks[0].get("loss_scaler"), "last_overflow_iter"):
             checkpoint["MixedPrecision"] = saved_state(scaler)
         checkpoint["state_dict"] = _renamed(dict(self._state_dict(masters)))
@@ -227,6 +227,15 @@ class _InParts(Home):
             place.copy_(part)
             self._pages().release(part)
         return (values if self._factor == 1 else values.mul_(self._factor)).to(device, dtype)
+
+
+def _spare_folders(state: dict[str, Any]) -> None:
+    """`ModelCheckpoint` would write its next file over a folder, if the name is exactly one that it remembers."""
+    state.pop("last_model_path", None)
+    for key in ("best_model_path", "kth_best_model_path"):
+        if state.get(key):
+            state[key] = f"{state[key]}/"
+    state["best_k_models"] = {f"{path}/": score for path, score in state.get("best_k_models", {}).items()}
 
 
 def _has_values(value: object) -> bool:
