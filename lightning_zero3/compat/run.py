@@ -73,6 +73,11 @@ class ConfiguredRun:
             )
         if scheduler.total is not None:
             scheduler = scheduler.with_total(module.trainer.estimated_stepping_batches)
+        if key := scheduler.overruling(strategy.optimizers[0]):
+            self._tell_once(
+                f"`{key}` in the DeepSpeed config sets the learning rate, so the optimizer's own has no effect, even "
+                "if a search has found it."
+            )
         if not module.automatic_optimization:
             self._tell_once("In manual optimization, call `self.lr_schedulers().step()` for the config's `scheduler`.")
         strategy.lr_scheduler_configs = [scheduler_config(scheduler.build(strategy.optimizers[0]), interval="step")]

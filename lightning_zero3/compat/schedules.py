@@ -27,6 +27,9 @@ class _Schedule(LRScheduler):
         self.last_batch_iteration = self.last_batch_iteration + 1 if epoch is None else epoch
         self._apply()
 
+    def get_lr(self) -> list[Any]:
+        return self._rates(self.last_batch_iteration)
+
     def get_last_lr(self) -> list[Any]:
         return [group["lr"] for group in self.optimizer.param_groups]
 
@@ -37,6 +40,7 @@ class _Schedule(LRScheduler):
         if "last_batch_iteration" not in state_dict:
             raise ValueError(f"The checkpoint's scheduler is not one of DeepSpeed's, such as {type(self).__name__}.")
         self.last_batch_iteration = state_dict["last_batch_iteration"]
+        self._apply()  # The optimizer's state may not have been loaded.
 
     def _apply(self) -> None:
         for group, rate in zip(self.optimizer.param_groups, self._rates(self.last_batch_iteration), strict=False):
@@ -48,7 +52,8 @@ class _Schedule(LRScheduler):
 
 class _Warmup:
     def __init__(self, steps: int, kind: str) -> None:
-        _require_positive("warmup_num_steps", steps)
+        if _require_positive("warmup_num_steps", steps) % 1:
+            raise ValueError(f"`warmup_num_steps` must be a whole number of steps, not a share, but is {steps!r}.")
         if str(kind).lower() not in ("log", "linear"):
             raise ValueError(f"`warmup_type` must be 'log' or 'linear', but is {kind!r}.")
         self.steps, self._is_linear = max(2, steps), kind.lower() == "linear"
@@ -213,10 +218,10 @@ SCHEDULES: tuple[type[LRScheduler], ...] = (WarmupLR, WarmupDecayLR, WarmupCosin
 
 
 def _per_group(optimizer: Optimizer, name: str, value: PerGroup | None) -> list[float]:
-    """None stands for each group's own rate."""
+    """None stands for each group's own rate. That is kept as torch keeps it: LightningCLI reuses its optimizer."""
     groups = optimizer.param_groups
     if value is None:
-        return [float(group["lr"]) for group in groups]
+        return [float(group.setdefault("initial_lr", group["lr"])) for group in groups]
     if isinstance(value, Sequence) and len(value) != len(groups):
         raise ValueError(f"`{name}` must be a number, or one for each of the {len(groups)} groups, but is {value!r}.")
     return list(value) if isinstance(value, Sequence) else [value] * len(groups)

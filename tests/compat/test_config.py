@@ -210,6 +210,11 @@ def test_an_error_names_the_key(config, message):
         translated(config)
 
 
+def test_a_rate_that_is_left_to_the_class_is_reported():
+    (notice,) = translated(optimizer("AdamW", lr="auto")).notices(None)
+    assert "`optimizer.params.lr`" in notice and "0.001" in notice
+
+
 def test_features_that_are_switched_off_have_no_effect():
     config = {"amp": {"enabled": False, "opt_level": "O1"}, "pipeline": {"stages": 1}, "gradient_allreduce_op": "mean"}
     assert translated(config).idle == tuple(config)

@@ -42,3 +42,10 @@ def test_the_scale_passes_to_torchs_scaler_and_back():
     torchs.load_state_dict(LossScaler(Scaling(initial_scale_power=5)).state_dict())
     ours.load_state_dict(torchs.state_dict())
     assert torchs.get_scale() == ours.get_scale() == 32
+
+
+def test_a_second_schedule_starts_from_the_optimizers_first_rate_and_a_loaded_one_sets_it():
+    optimizer = torch.optim.SGD([torch.zeros(1)], 0.5)
+    _, second = (schedules.WarmupLR(optimizer, warmup_num_steps=4, warmup_type="linear") for _ in range(2))
+    second.load_state_dict({"last_batch_iteration": 2})
+    assert second.get_last_lr() == second.get_lr() == [0.25]

@@ -83,9 +83,9 @@ def test_lightning_cli_builds_the_stand_in(ranks, tmp_path):
     assert_same(by_hand(ranks, 1), ranks(1).run(observe, partial(main_of_the_cli, tmp_path / "cli.yaml"), DDP))
 
 
-def notices_of(main):
+def notices_of(main, config=CONFIG):
     with patch.object(logging.Logger, "info") as info:
-        observe(main, {"config": CONFIG}, **SHORT)
+        observe(main, {"config": config}, **SHORT)
     return [call.args[0] for call in info.call_args_list if "DeepSpeed" in str(call.args[0])]
 
 
@@ -102,6 +102,13 @@ def test_what_has_no_effect_is_reported_once(ranks):
         "These keys of the DeepSpeed config have no effect here: steps_per_print, zero_optimization.overlap_comm.",
         "`optimizer` in the DeepSpeed config is used, so `configure_optimizers` is not called.",
     ]
+
+
+@pytest.mark.parametrize(("params", "count"), [({}, 1), ({"warmup_max_lr": 0.02}, 0), ({"warmup_max_lr": None}, 0)])
+def test_a_scheduler_that_overrules_the_optimizers_rate_is_reported(ranks, params, count):
+    config = {"scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": 9} | params}}
+    notices = ranks(1).run(notices_of, Program.main, config)[0]
+    assert [notice.split()[0] for notice in notices] == ["`scheduler.params.warmup_max_lr`"] * count
 
 
 class Manual(Program):
@@ -136,6 +143,7 @@ class Diverged(Program):
         ({"gradient_clipping": 0.5}, {"program": Manual}, "`gradient_clipping` in the DeepSpeed config cannot"),
         ({"scheduler": CONFIG["scheduler"]}, {"program": Endless}, "total_num_steps"),
         ({"scheduler": {"type": "WarmupLR", "params": {"warmup_type": "cubic"}}}, {}, "warmup_type"),
+        ({"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 0.1}}}, {}, "warmup_num_steps"),
         ({"fp16": {"enabled": True, "initial_scale_power": 1}}, {"program": Diverged}, "min_loss_scale"),
     ],
 )

@@ -16,6 +16,7 @@ from lightning_zero3.compat.schedules import SCHEDULES
 _LACKING = {"muon", "muadam", "muadamw", "musgd", "onebitadam", "zerooneadam", "onebitlamb"}
 _NEED_CODE = {"LambdaLR", "MultiplicativeLR", "SequentialLR", "ChainedScheduler", "ReduceLROnPlateau"}
 _OF_ONE_VARIANT = ("fp32_optimizer_states", "set_grad_none")
+_RATES = ("warmup_max_lr", "cycle_max_lr", "lr_range_test_min_lr", "max_lr")
 _TOTALS = ("total_num_steps", "total_steps", "T_max")
 
 
@@ -33,6 +34,15 @@ class Factory:
                 "how many steps there will be. Give a number, or `Trainer(max_steps=...)`."
             )
         return replace(self, arguments=self.arguments | {str(self.total): int(steps)}, total=None)
+
+    def overruling(self, optimizer: Optimizer) -> str | None:
+        """The key by which a scheduler would put another rate in the place of the optimizer's."""
+        known, own = inspect.signature(self.made).parameters, [group["lr"] for group in optimizer.param_groups]
+        for name in (name for name in _RATES if name in known):
+            rate = self.arguments.get(name, known[name].default)
+            if rate is not None and own not in (rate, [rate] * len(own)):
+                return f"{self.block}.params.{name}"
+        return None
 
     def build(self, first: Any) -> Any:
         try:
@@ -82,7 +92,7 @@ def scheduler_factory(kind: str, given: Mapping[str, Any]) -> Factory:
     known = inspect.signature(made).parameters
     total = next((name for name in _TOTALS if name in known and values.is_auto(given.get(name.lower()))), None)
     arguments = _checked("scheduler", made, given, supplied=[total] if total else [])
-    if values.is_auto(given.get("warmup_max_lr")):
+    if "warmup_max_lr" in given and "warmup_max_lr" not in arguments:
         arguments["warmup_max_lr"] = None  # Each group's own rate.
     return Factory("scheduler", made, arguments, total)
 
