@@ -66,9 +66,12 @@ class KernelOptimizer(Optimizer):
             self._check(group)
         super().load_state_dict(state_dict | {"param_groups": groups})
         for saved, group in zip(groups, self.param_groups, strict=True):
-            for number, parameter in zip(saved["params"], group["params"], strict=True):
-                if state := state_dict["state"].get(number):
-                    self.state[parameter] = {"step": int(state["step"])} | {
+            states = [state_dict["state"].get(number) for number in saved["params"]]
+            # DeepSpeed's FusedAdam and FusedLion count in a group's last parameter, and leave the others at zero.
+            groups_count = max((int(state["step"]) for state in states if state), default=0)
+            for state, parameter in zip(states, group["params"], strict=True):
+                if state:
+                    self.state[parameter] = {"step": int(state["step"]) or groups_count} | {
                         key: state[key].to(parameter.device, self._state_dtype(parameter)) for key in self._keys
                     }
 

@@ -96,6 +96,20 @@ def test_moments_from_a_run_with_accumulation_are_scaled_to_our_gradients(ranks,
     assert_resumed(ranks(1).run(resume, path, case, model_class=WithDoubledEps)[0], expected)
 
 
+@pytest.mark.parametrize("factors", [{"momentum_buffer": 2}, {"momentum_buffer": 1, "square_avg": 4, "grad_avg": 2}])
+def test_so_is_the_state_of_sgd_and_rmsprop(tmp_path, factors):
+    path, _ = unpack("stage3-1rank-accumulating", tmp_path)
+
+    def fill(content):
+        for state in content["optimizer_state_dict"]["optimizer_state_dict"]["state"].values():
+            del state["exp_avg_sq"]
+            state |= dict.fromkeys(factors, torch.ones_like(state.pop("exp_avg")))
+
+    edit(next(path.glob("checkpoint/*optim_states.pt")), fill)
+    state = assembly.load(path, None)["optimizer_states"][0]["state"][0]
+    assert {key: state[key].unique().item() for key in factors} == factors
+
+
 class WithDoubledEps(Watched):
     def on_train_start(self):
         super().on_train_start()

@@ -126,6 +126,15 @@ def test_adam_takes_over_from_torchs():
     torch.testing.assert_close(stepped(optimizer, [ours], seed=1), stepped(torchs, [theirs], seed=1))
 
 
+def test_a_loaded_group_that_counted_in_its_last_parameter_counts_in_all():
+    weights = [parameter(2), parameter(3)]
+    stepped(optimizer := ops.FusedAdam(weights), weights)
+    saved = deepcopy(optimizer.state_dict())
+    saved["state"][0]["step"] = 0
+    optimizer.load_state_dict(saved)
+    assert [optimizer.state[weight]["step"] for weight in weights] == [3, 3]
+
+
 def test_adagrad_updates_only_the_rows_of_a_sparse_gradient():
     ours, theirs = parameter(6, 3), parameter(6, 3)
     for weight, optimizer in ((ours, ops.DeepSpeedCPUAdagrad([ours])), (theirs, torch.optim.Adagrad([theirs]))):

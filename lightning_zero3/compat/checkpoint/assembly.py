@@ -36,7 +36,8 @@ _ENGINE_KEYS |= {"skipped_steps", "global_steps", "global_samples", "dp_world_si
 _ENGINE_KEYS |= {"ds_version", "checkpoint_parallel_dimensions", "universal_checkpoint_info"}
 _LIGHTNINGS = "pytorch-lightning_version"
 _OLD_PREFIX = "_forward_module."  # Of every name, before Lightning 2.1.
-_POWER_OF_THE_GRADIENT = {"exp_avg": 1, "exp_avg_sq": 2, "max_exp_avg_sq": 2, "sum": 2}
+_POWER_OF_THE_GRADIENT = dict.fromkeys(["exp_avg", "exp_inf", "grad_avg", "momentum_buffer"], 1)
+_POWER_OF_THE_GRADIENT |= dict.fromkeys(["exp_avg_sq", "max_exp_avg_sq", "sum", "square_avg"], 2)
 
 
 def load(path: str | Path, weights_only: bool | None, meet: Meet = alone) -> dict[str, Any]:
@@ -153,7 +154,8 @@ class _Assembly:
             raise layout.MisfitError("the ranks saved them at different steps")
         for key, value in states[0].items():
             if isinstance(value, Tensor) and value.ndim > 0:
-                factor = accumulation ** _POWER_OF_THE_GRADIENT.get(key, 0)
+                is_ratio = key == "momentum_buffer" and "square_avg" in states[0]  # RMSprop's.
+                factor = 1 if is_ratio else accumulation ** _POWER_OF_THE_GRADIENT.get(key, 0)
                 values = self._parameters(index, [state[key] for state in states], factor)
             else:
                 values = {name: deepcopy(value) for name in entries}
