@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.plugins import ClusterEnvironment, Precision
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from typing_extensions import override
 
 from lightning_zero3.compat.config import text, values
@@ -105,6 +105,8 @@ class DeepSpeedStrategy(Zero3Strategy):
     @property
     @override
     def lightning_restore_optimizer(self) -> bool:
+        if self._loads_weights_alone:
+            rank_zero_warn("With `load_full_weights=True`, the optimizer's state is not restored. Remove it to resume.")
         return not self._loads_weights_alone
 
 

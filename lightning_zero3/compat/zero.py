@@ -56,7 +56,7 @@ class Init:
             raise ValueError(f"`zero.Init` does not support `{name}`: all ranks share unquantized shards. Remove it.")
         idle = {"remote_device": remote_device, "config_dict_or_path": config_dict_or_path, "config": config}
         idle |= {"pin_memory": pin_memory, "zero_param_parallel_group": zero_param_parallel_group}
-        idle |= {"param_swapper": param_swapper, "tensor_overrides": tensor_overrides}
+        idle |= {"param_swapper": param_swapper, "tensor_overrides": tensor_overrides, "module": module}
         if enabled and (names := [name for name, value in idle.items() if value]):
             warnings.warn(f"`zero.Init` ignores {', '.join(names)}. The strategy's arguments decide.", stacklevel=2)
 

@@ -243,6 +243,11 @@ def test_arguments_without_effect_are_reported():
     ]
 
 
+def test_load_full_weights_warns_that_the_optimizer_starts_afresh():
+    with pytest.warns(UserWarning, match="load_full_weights"):
+        assert not compat.DeepSpeedStrategy(stage=3, load_full_weights=True).lightning_restore_optimizer
+
+
 @patch.dict(os.environ)  # Lightning's launcher leaves its variables there.
 def test_the_config_may_come_from_the_environment_but_not_change_later(tmp_path):
     (tmp_path / "ds.json").write_text('{"bf16": {"enabled": true}}')

@@ -90,6 +90,8 @@ def test_init_outside_the_strategy_says_that_it_shards_nothing():
     with pytest.warns(UserWarning, match="configure_model"), zero.Init(dtype=torch.bfloat16):
         layer = nn.Linear(2, 2)
     assert (layer.weight.dtype, torch.get_default_dtype()) == (torch.bfloat16, torch.float32)
+    with pytest.warns(UserWarning, match="ignores module"):
+        zero.Init(module=layer)
     with pytest.raises(ValueError, match="zero_quantized_weights"):
         zero.Init(zero_quantized_weights=True)
 

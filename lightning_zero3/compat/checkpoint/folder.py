@@ -140,7 +140,7 @@ def _load(file: Path, weights_only: bool, is_zip: bool) -> dict[str, Any]:
         if not weights_only or not (culprits := re.findall(r"GLOBAL (\S+)", str(error))):
             raise ValueError(f"Could not load {file}: {error}") from error
         raise pickle.UnpicklingError(
-            f"{file} holds a {culprits[0]}, and loading that can run code. If you trust the checkpoint, pass "
+            f"{file} holds a {culprits[0]!r}, and loading that can run code. If you trust the checkpoint, pass "
             "`weights_only=False` with its path, or --trust-checkpoint to the command."
         ) from error
     if not isinstance(content, dict):
