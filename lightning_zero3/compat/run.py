@@ -46,8 +46,9 @@ class ConfiguredRun:
         folders = self.options.nvme_path or []  # DeepSpeed makes them, and `convert` turns the key into our argument.
         for folder in folders if isinstance(folders, list | tuple) else [folders]:
             Path(str(folder).strip()).expanduser().mkdir(parents=True, exist_ok=True)
-        for notice in (*sorted(self._about_precision), *self._translation.notices(trainer.precision)):
-            self._tell_once(notice)
+        if trainer.local_rank == trainer.node_rank == 0:  # Every spawned rank still takes itself for rank 0.
+            for notice in (*sorted(self._about_precision), *self._translation.notices(trainer.precision)):
+                self._tell_once(notice)
 
     @contextmanager
     def configuring_optimizers(self, strategy: Any, scheduler_config: type) -> Iterator[None]:

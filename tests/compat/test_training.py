@@ -14,6 +14,7 @@ import pytest
 import pytorch_lightning
 import torch
 from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_zero3 import Zero3Precision, Zero3Strategy, cli, compat
 from lightning_zero3.pytorch_lightning import DeepSpeedStrategy as OtherNamespaces
@@ -95,6 +96,17 @@ def fit_twice(trainer):
     made.validate(model, verbose=False)
     made.fit(model)
     assert "configure_optimizers" not in vars(model)
+
+
+def fit_as_if_spawned(trainer):
+    made = trainer()
+    with patch.object(rank_zero_only, "rank", 0):
+        made.fit(WithoutOptimizer())
+
+
+def test_only_the_first_spawned_rank_reports(ranks):
+    config = {"steps_per_print": 1, "optimizer": ADAM}
+    assert list(map(len, ranks(2).run(notices_of, fit_as_if_spawned, config))) == [1, 0]
 
 
 def test_what_has_no_effect_is_reported_once(ranks):
