@@ -81,6 +81,8 @@ def test_a_run_resumes_with_deepspeeds_weights_and_takes_its_next_step(ranks, tm
 def test_a_16_bit_run_resumes_with_its_masters_and_its_scale(ranks, tmp_path, case, epsilon):
     """Another machine's kernels may round a 16-bit gradient a few times more or less, and a step is 0.03."""
     path, expected = unpack(case, tmp_path)
+    weights = assembly.load(path, None)["state_dict"]
+    assert {name: weights[name].dtype for name in weights} == {name: v.dtype for name, v in expected["saved"].items()}
     seen = ranks(2).run(resume, path, case)[0]
     assert_resumed(seen, expected, tolerance=4 * epsilon * 0.03)
     assert (seen["scaler"].get("scale"), seen["scaler"].get("clean_steps")) == (

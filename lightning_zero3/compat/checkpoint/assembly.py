@@ -23,6 +23,7 @@ from lightning_zero3.checkpoint.reading import LOADING
 from lightning_zero3.compat.checkpoint import folder, layout
 from lightning_zero3.compat.checkpoint.naming import NAMES
 from lightning_zero3.compat.loss_scale import saved_state
+from lightning_zero3.ops.master import master_dtype
 from lightning_zero3.partition.plane import HOST
 from lightning_zero3.partition.source import Home, Source
 from lightning_zero3.partition.tensor import wrap
@@ -106,7 +107,7 @@ class _Assembly:
             elif name in known or aliases.get(name) in known:
                 yield name, known[name if name in known else aliases[name]]
             elif name in self._model["buffer_names"]:
-                yield name, value.detach()
+                yield name, value.detach().to(master_dtype(value.dtype))  # As DeepSpeed's converter does.
             elif not (self._is_stage_3 and isinstance(value, Tensor) and value.numel() == 0):  # It was left out.
                 yield name, deepcopy(value)
 
