@@ -5,6 +5,7 @@ import inspect
 import json
 import re
 import time
+from collections import UserDict, UserList
 from pathlib import Path
 
 import pytest
@@ -64,6 +65,11 @@ def meaning(translation):
 def test_a_config_means_the_same_however_it_is_saved(tmp_path, form):
     (file := tmp_path / "ds.json").write_bytes(SAVED_AS[form])
     assert meaning(translated(file)) == meaning(translated(CLEAN))
+
+
+def test_any_mapping_and_sequence_will_do():
+    assert text.read(UserDict(optimizer("Adam", betas=UserList([0, 0.5])))) == optimizer("Adam", betas=[0, 0.5])
+    assert translated(optimizer("Adam", betas=UserList([0, 0.5]))).optimizer.arguments["betas"] == (0, 0.5)
 
 
 def test_what_the_clean_config_means():

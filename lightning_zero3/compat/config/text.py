@@ -4,7 +4,7 @@ import json
 import os
 import re
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -79,11 +79,11 @@ class _Copier:
         self._least_bytes += 1 + len(value) if isinstance(value, str) else 2
         if self._least_bytes > MOST_BYTES:
             raise ValueError("The DeepSpeed config is over 1 MB.")
-        if not isinstance(value, (list, tuple, Mapping)):
+        if isinstance(value, str | bytes) or not isinstance(value, (Sequence, Mapping)):
             return value
         if depth > MOST_DEPTH:
             raise _too_deep()
-        if isinstance(value, (list, tuple)):
+        if isinstance(value, Sequence):  # Hydra's lists are no `list`.
             return [self.copy(item, depth + 1) for item in value]
         return _without_repeats((self.copy(str(key), depth), self.copy(item, depth + 1)) for key, item in value.items())
 
