@@ -31,7 +31,8 @@ class LossScaler:
         self._scale = scaling.loss_scale or 2.0**scaling.initial_scale_power
         self._hysteresis = scaling.hysteresis  # The overflows that it takes, from now, to lower the scale.
         self._clean_steps = 0  # Since the last overflow or growth.
-        self._is_finite: dict[int, bool] = {}  # For each optimizer that has been unscaled since the last update.
+        # For each optimizer that has been unscaled since the last update. Its groups are those of its wrappers too.
+        self._is_finite: dict[int, bool] = {}
 
     def get_scale(self) -> float:
         return self._scale
@@ -41,7 +42,7 @@ class LossScaler:
 
     def unscale_(self, optimizer: Optimizer) -> None:
         """Collective. Gradients in the accumulators only get a pending factor."""
-        if id(optimizer) in self._is_finite:
+        if id(optimizer.param_groups) in self._is_finite:
             return
         homes, is_finite = [], True
         for grad in (parameter.grad for group in optimizer.param_groups for parameter in group["params"]):
@@ -52,11 +53,11 @@ class LossScaler:
         if homes:
             accumulators = homes[0].accumulators
             is_finite &= accumulators.unscale([home.slot for home in homes], 1 / self._scale)
-        self._is_finite[id(optimizer)] = is_finite
+        self._is_finite[id(optimizer.param_groups)] = is_finite
 
     def step(self, optimizer: Optimizer, **kwargs: Any) -> Any:
         self.unscale_(optimizer)
-        return optimizer.step(**kwargs) if self._is_finite[id(optimizer)] else None
+        return optimizer.step(**kwargs) if self._is_finite[id(optimizer.param_groups)] else None
 
     def update(self) -> None:
         overflowed, self._is_finite = not all(self._is_finite.values()), {}

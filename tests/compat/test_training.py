@@ -271,3 +271,19 @@ def test_the_config_may_come_from_the_environment_but_not_change_later(tmp_path)
     strategy.config["gradient_clipping"] = 1.0
     with pytest.raises(ValueError, match=r"`gradient_clipping` of `strategy\.config` was changed"):
         trainer.fit(pytorch_lightning.LightningModule())
+
+
+class ClipsByHand(Manual):
+    def training_step(self, inputs, index):
+        (optimizer := self.optimizers()).zero_grad()
+        self.manual_backward(loss := self.error(inputs))
+        self.trainer.scaler.unscale_(optimizer)
+        self.clip_gradients(optimizer, 0.1)
+        optimizer.step()
+        return loss
+
+
+def test_manual_optimization_may_unscale_lightnings_wrapper_to_clip(ranks):
+    config = {"config": {"fp16": {"enabled": True, "loss_scale": 16}}}
+    wanted = ranks(1).run(observe, Program.main, config, gradient_clip_val=0.1, **SHORT)
+    assert_same(wanted, ranks(1).run(observe, ClipsByHand.main, config, **SHORT), tolerance=0)
