@@ -43,11 +43,12 @@ class ConfiguredRun:
         self._refuse_late_changes()
         if trainer.state.fn == "fit":
             self._prepare_fit(module, trainer)
-        if self._arguments.nvme_path is None:  # DeepSpeed makes its folders.
-            for folder in self.options.nvme_path or ():
-                Path(folder).expanduser().mkdir(parents=True, exist_ok=True)
-        for notice in (*sorted(self._about_precision), *self._translation.notices(trainer.precision)):
-            self._tell_once(notice)
+        folders = self.options.nvme_path or []  # DeepSpeed makes them, and `convert` turns the key into our argument.
+        for folder in folders if isinstance(folders, list | tuple) else [folders]:
+            Path(str(folder).strip()).expanduser().mkdir(parents=True, exist_ok=True)
+        if trainer.local_rank == trainer.node_rank == 0:  # Every spawned rank still takes itself for rank 0.
+            for notice in (*sorted(self._about_precision), *self._translation.notices(trainer.precision)):
+                self._tell_once(notice)
 
     @contextmanager
     def configuring_optimizers(self, strategy: Any, scheduler_config: type) -> Iterator[None]:
@@ -59,6 +60,9 @@ class ConfiguredRun:
         )
         with self._replacing_hook(module, optimizer) if optimizer else nullcontext():
             yield
+        if isinstance(strategy.precision_plugin.scaler, LossScaler):
+            for each in strategy.optimizers:  # With `fused=True`, Lightning would not unscale, and refuse to clip.
+                vars(each).pop("_step_supports_amp_scaling", None)
         if scheduler is None:
             return
         if strategy.lr_scheduler_configs:
@@ -70,6 +74,11 @@ class ConfiguredRun:
             )
         if scheduler.total is not None:
             scheduler = scheduler.with_total(module.trainer.estimated_stepping_batches)
+        if key := scheduler.overruling(strategy.optimizers[0]):
+            self._tell_once(
+                f"`{key}` in the DeepSpeed config sets the learning rate, so the optimizer's own has no effect, even "
+                "if a search has found it."
+            )
         if not module.automatic_optimization:
             self._tell_once("In manual optimization, call `self.lr_schedulers().step()` for the config's `scheduler`.")
         strategy.lr_scheduler_configs = [scheduler_config(scheduler.build(strategy.optimizers[0]), interval="step")]

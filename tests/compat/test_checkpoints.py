@@ -81,6 +81,8 @@ def test_a_run_resumes_with_deepspeeds_weights_and_takes_its_next_step(ranks, tm
 def test_a_16_bit_run_resumes_with_its_masters_and_its_scale(ranks, tmp_path, case, epsilon):
     """Another machine's kernels may round a 16-bit gradient a few times more or less, and a step is 0.03."""
     path, expected = unpack(case, tmp_path)
+    weights = assembly.load(path, None)["state_dict"]
+    assert {name: weights[name].dtype for name in weights} == {name: v.dtype for name, v in expected["saved"].items()}
     seen = ranks(2).run(resume, path, case)[0]
     assert_resumed(seen, expected, tolerance=4 * epsilon * 0.03)
     assert (seen["scaler"].get("scale"), seen["scaler"].get("clean_steps")) == (
@@ -94,6 +96,20 @@ def test_moments_from_a_run_with_accumulation_are_scaled_to_our_gradients(ranks,
     with pytest.warns(UserWarning, match="accumulate_grad_batches=2"):
         assembly.load(path, None)
     assert_resumed(ranks(1).run(resume, path, case, model_class=WithDoubledEps)[0], expected)
+
+
+@pytest.mark.parametrize("factors", [{"momentum_buffer": 2}, {"momentum_buffer": 1, "square_avg": 4, "grad_avg": 2}])
+def test_so_is_the_state_of_sgd_and_rmsprop(tmp_path, factors):
+    path, _ = unpack("stage3-1rank-accumulating", tmp_path)
+
+    def fill(content):
+        for state in content["optimizer_state_dict"]["optimizer_state_dict"]["state"].values():
+            del state["exp_avg_sq"]
+            state |= dict.fromkeys(factors, torch.ones_like(state.pop("exp_avg")))
+
+    edit(next(path.glob("checkpoint/*optim_states.pt")), fill)
+    state = assembly.load(path, None)["optimizer_states"][0]["state"][0]
+    assert {key: state[key].unique().item() for key in factors} == factors
 
 
 class WithDoubledEps(Watched):
@@ -155,19 +171,24 @@ def test_a_converted_file_is_an_ordinary_checkpoint(ranks, tmp_path, case):
     assert "optimizer_states" not in torch.load(file)
 
 
-def resume_and_save_last(path, case):
-    resume(path, case, callbacks=[ModelCheckpoint(path.parent, save_last=True)], enable_checkpointing=True)
+def resume_and_save(path, case, saver):
+    resume(path, case, callbacks=[saver], enable_checkpointing=True)
 
 
-def test_the_folder_that_was_last_is_not_overwritten(ranks, tmp_path):
+@pytest.mark.parametrize("monitor", [None, "step"])
+def test_the_folders_that_were_last_and_best_are_not_written_to(ranks, tmp_path, monitor):
     path = unpack("stage2-1rank", tmp_path)[0].rename(tmp_path / "last.ckpt")
+    best = str(shutil.copytree(path, tmp_path / "best.ckpt"))
+    saver = ModelCheckpoint(tmp_path, "best", monitor, save_last=True, mode="max")
 
     def point_here(content):
         state = next(iter(content["callbacks"].values())) | {"dirpath": str(tmp_path), "last_model_path": str(path)}
-        content["callbacks"] = {ModelCheckpoint().state_key: state}
+        state |= {"best_model_path": best, "kth_best_model_path": best, "best_k_models": {best: torch.tensor(1.0)}}
+        content["callbacks"] = {saver.state_key: state}
 
     edit(path / "checkpoint" / FIRST_OF_STAGE_2, point_here)
-    ranks(1).run(resume_and_save_last, path, "stage2-1rank")
+    ranks(1).run(resume_and_save, path, "stage2-1rank", saver)
+    assert (tmp_path / "best-v1.ckpt").is_file() and not os.path.exists(best)
     assert path.is_dir() and torch.load(tmp_path / "last-v1.ckpt")["global_step"] == STEPS + 1
 
 

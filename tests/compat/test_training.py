@@ -14,6 +14,7 @@ import pytest
 import pytorch_lightning
 import torch
 from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_zero3 import Zero3Precision, Zero3Strategy, cli, compat
 from lightning_zero3.pytorch_lightning import DeepSpeedStrategy as OtherNamespaces
@@ -71,7 +72,8 @@ def main_of_the_cli(yaml_file, trainer):
 
 
 def test_the_converted_yaml_trains_alike(ranks, tmp_path):
-    (tmp_path / "ds.json").write_text(json.dumps(CONFIG))
+    on_disk = {"stage": 3, "offload_optimizer": {"device": "nvme", "nvme_path": str(tmp_path / "new")}}
+    (tmp_path / "ds.json").write_text(json.dumps(CONFIG | {"zero_optimization": on_disk}))
     assert cli.main(["convert", str(tmp_path / "ds.json"), str(tmp_path / "cli.yaml")]) == 0
     assert_same(by_hand(ranks, 1), ranks(1).run(observe, partial(main_of_the_cli, tmp_path / "cli.yaml"), DDP))
 
@@ -82,9 +84,9 @@ def test_lightning_cli_builds_the_stand_in(ranks, tmp_path):
     assert_same(by_hand(ranks, 1), ranks(1).run(observe, partial(main_of_the_cli, tmp_path / "cli.yaml"), DDP))
 
 
-def notices_of(main):
+def notices_of(main, config=CONFIG):
     with patch.object(logging.Logger, "info") as info:
-        observe(main, {"config": CONFIG}, **SHORT)
+        observe(main, {"config": config}, **SHORT)
     return [call.args[0] for call in info.call_args_list if "DeepSpeed" in str(call.args[0])]
 
 
@@ -96,11 +98,29 @@ def fit_twice(trainer):
     assert "configure_optimizers" not in vars(model)
 
 
+def fit_as_if_spawned(trainer):
+    made = trainer()
+    with patch.object(rank_zero_only, "rank", 0):
+        made.fit(WithoutOptimizer())
+
+
+def test_only_the_first_spawned_rank_reports(ranks):
+    config = {"steps_per_print": 1, "optimizer": ADAM}
+    assert list(map(len, ranks(2).run(notices_of, fit_as_if_spawned, config))) == [1, 0]
+
+
 def test_what_has_no_effect_is_reported_once(ranks):
     assert ranks(1).run(notices_of, fit_twice)[0] == [
         "These keys of the DeepSpeed config have no effect here: steps_per_print, zero_optimization.overlap_comm.",
         "`optimizer` in the DeepSpeed config is used, so `configure_optimizers` is not called.",
     ]
+
+
+@pytest.mark.parametrize(("params", "count"), [({}, 1), ({"warmup_max_lr": 0.02}, 0), ({"warmup_max_lr": None}, 0)])
+def test_a_scheduler_that_overrules_the_optimizers_rate_is_reported(ranks, params, count):
+    config = {"scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": 9} | params}}
+    notices = ranks(1).run(notices_of, Program.main, config)[0]
+    assert [notice.split()[0] for notice in notices] == ["`scheduler.params.warmup_max_lr`"] * count
 
 
 class Manual(Program):
@@ -135,6 +155,7 @@ class Diverged(Program):
         ({"gradient_clipping": 0.5}, {"program": Manual}, "`gradient_clipping` in the DeepSpeed config cannot"),
         ({"scheduler": CONFIG["scheduler"]}, {"program": Endless}, "total_num_steps"),
         ({"scheduler": {"type": "WarmupLR", "params": {"warmup_type": "cubic"}}}, {}, "warmup_type"),
+        ({"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 0.1}}}, {}, "warmup_num_steps"),
         ({"fp16": {"enabled": True, "initial_scale_power": 1}}, {"program": Diverged}, "min_loss_scale"),
     ],
 )
@@ -197,6 +218,16 @@ def test_an_overflow_skips_the_step_on_every_rank(ranks, main, config, scales):
         assert [value for name, value in seen if name == "step"] == list(zip([1, 0, 0, 1, 1], scales, strict=True))
 
 
+class TorchsFused(Program):
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), 0.02, eps=1e-2, fused=True)
+
+
+def test_torchs_fused_optimizer_is_unscaled_and_clipped(ranks):
+    config = {"config": {"fp16": {"enabled": True, "loss_scale": 16}, "gradient_clipping": 0.1}}
+    assert_same(*(ranks(1).run(observe, each.main, config, **SHORT) for each in (Program, TorchsFused)), tolerance=0)
+
+
 def fit_with_lightnings_arguments(trainer):
     with common_folder() as folder:
         offloads = {"offload_optimizer": True, "offload_parameters": True, "offload_optimizer_device": "nvme"}
@@ -224,6 +255,11 @@ def test_arguments_without_effect_are_reported():
     ]
 
 
+def test_load_full_weights_warns_that_the_optimizer_starts_afresh():
+    with pytest.warns(UserWarning, match="load_full_weights"):
+        assert not compat.DeepSpeedStrategy(stage=3, load_full_weights=True).lightning_restore_optimizer
+
+
 @patch.dict(os.environ)  # Lightning's launcher leaves its variables there.
 def test_the_config_may_come_from_the_environment_but_not_change_later(tmp_path):
     (tmp_path / "ds.json").write_text('{"bf16": {"enabled": true}}')
@@ -235,3 +271,19 @@ def test_the_config_may_come_from_the_environment_but_not_change_later(tmp_path)
     strategy.config["gradient_clipping"] = 1.0
     with pytest.raises(ValueError, match=r"`gradient_clipping` of `strategy\.config` was changed"):
         trainer.fit(pytorch_lightning.LightningModule())
+
+
+class ClipsByHand(Manual):
+    def training_step(self, inputs, index):
+        (optimizer := self.optimizers()).zero_grad()
+        self.manual_backward(loss := self.error(inputs))
+        self.trainer.scaler.unscale_(optimizer)
+        self.clip_gradients(optimizer, 0.1)
+        optimizer.step()
+        return loss
+
+
+def test_manual_optimization_may_unscale_lightnings_wrapper_to_clip(ranks):
+    config = {"config": {"fp16": {"enabled": True, "loss_scale": 16}}}
+    wanted = ranks(1).run(observe, Program.main, config, gradient_clip_val=0.1, **SHORT)
+    assert_same(wanted, ranks(1).run(observe, ClipsByHand.main, config, **SHORT), tolerance=0)

@@ -23,6 +23,7 @@ from lightning_zero3.checkpoint.reading import LOADING
 from lightning_zero3.compat.checkpoint import folder, layout
 from lightning_zero3.compat.checkpoint.naming import NAMES
 from lightning_zero3.compat.loss_scale import saved_state
+from lightning_zero3.ops.master import master_dtype
 from lightning_zero3.partition.plane import HOST
 from lightning_zero3.partition.source import Home, Source
 from lightning_zero3.partition.tensor import wrap
@@ -36,7 +37,8 @@ _ENGINE_KEYS |= {"skipped_steps", "global_steps", "global_samples", "dp_world_si
 _ENGINE_KEYS |= {"ds_version", "checkpoint_parallel_dimensions", "universal_checkpoint_info"}
 _LIGHTNINGS = "pytorch-lightning_version"
 _OLD_PREFIX = "_forward_module."  # Of every name, before Lightning 2.1.
-_POWER_OF_THE_GRADIENT = {"exp_avg": 1, "exp_avg_sq": 2, "max_exp_avg_sq": 2, "sum": 2}
+_POWER_OF_THE_GRADIENT = dict.fromkeys(["exp_avg", "exp_inf", "grad_avg", "momentum_buffer"], 1)
+_POWER_OF_THE_GRADIENT |= dict.fromkeys(["exp_avg_sq", "max_exp_avg_sq", "sum", "square_avg"], 2)
 
 
 def load(path: str | Path, weights_only: bool | None, meet: Meet = alone) -> dict[str, Any]:
@@ -85,8 +87,8 @@ class _Assembly:
             masters |= self._parameters(index, [rank[key][index] for rank in self._ranks])
         checkpoint = deepcopy({key: value for key, value in self._model.items() if key not in _ENGINE_KEYS})
         for state in checkpoint.get("callbacks", {}).values():
-            if isinstance(state, dict):  # `ModelCheckpoint` would try to overwrite the folder with a file.
-                state.pop("last_model_path", None)
+            if isinstance(state, dict) and "best_model_path" in state:
+                _spare_folders(state)
         if hasattr(scaler := self._ranks[0].get("loss_scaler"), "last_overflow_iter"):
             checkpoint["MixedPrecision"] = saved_state(scaler)
         checkpoint["state_dict"] = _renamed(dict(self._state_dict(masters)))
@@ -105,7 +107,7 @@ class _Assembly:
             elif name in known or aliases.get(name) in known:
                 yield name, known[name if name in known else aliases[name]]
             elif name in self._model["buffer_names"]:
-                yield name, value.detach()
+                yield name, value.detach().to(master_dtype(value.dtype))  # As DeepSpeed's converter does.
             elif not (self._is_stage_3 and isinstance(value, Tensor) and value.numel() == 0):  # It was left out.
                 yield name, deepcopy(value)
 
@@ -153,7 +155,8 @@ class _Assembly:
             raise layout.MisfitError("the ranks saved them at different steps")
         for key, value in states[0].items():
             if isinstance(value, Tensor) and value.ndim > 0:
-                factor = accumulation ** _POWER_OF_THE_GRADIENT.get(key, 0)
+                is_ratio = key == "momentum_buffer" and "square_avg" in states[0]  # RMSprop's.
+                factor = 1 if is_ratio else accumulation ** _POWER_OF_THE_GRADIENT.get(key, 0)
                 values = self._parameters(index, [state[key] for state in states], factor)
             else:
                 values = {name: deepcopy(value) for name in entries}
@@ -227,6 +230,15 @@ class _InParts(Home):
             place.copy_(part)
             self._pages().release(part)
         return (values if self._factor == 1 else values.mul_(self._factor)).to(device, dtype)
+
+
+def _spare_folders(state: dict[str, Any]) -> None:
+    """`ModelCheckpoint` would write its next file over a folder, if the name is exactly one that it remembers."""
+    state.pop("last_model_path", None)
+    for key in ("best_model_path", "kth_best_model_path"):
+        if state.get(key):
+            state[key] = f"{state[key]}/"
+    state["best_k_models"] = {f"{path}/": score for path, score in state.get("best_k_models", {}).items()}
 
 
 def _has_values(value: object) -> bool:
