@@ -36,7 +36,12 @@ def run(arguments: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     from lightning_zero3.checkpoint import export, files, reading
+    from lightning_zero3.compat.checkpoint import folder
 
+    if folder.is_checkpoint(arguments.checkpoint):
+        raise ValueError(
+            f"{arguments.checkpoint} is DeepSpeed's. Make a file of it with `lightning-zero3 convert` first."
+        )
     output = _output_file(arguments.output, arguments.checkpoint)
     try:
         checkpoint = reading.load(arguments.checkpoint, weights_only=not arguments.trust_checkpoint, restored=None)

@@ -1,5 +1,6 @@
 """Lightning's precision plugins, with backward and clipping routed through the partitioner."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_zero3.compat.loss_scale import LossScaler
 from lightning_zero3.optim import clipping
 from lightning_zero3.planning.planner import FixedPlanner
 from lightning_zero3.plugins.options import read_choice
@@ -46,15 +48,20 @@ class Zero3Precision(Precision):
 
     @override
     def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
-        clipping.clip_by_norm(self._running().partitioner, self.main_params(optimizer), clip_val)
+        clipping.clip_by_norm(self._running().partitioner, self._to_clip(optimizer), clip_val)
 
     @override
     def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
-        clipping.clip_by_value(self._running().partitioner, self.main_params(optimizer), clip_val)
+        clipping.clip_by_value(self._running().partitioner, self._to_clip(optimizer), clip_val)
 
     @override
     def teardown(self) -> None:
         self._planner = None
+
+    def _to_clip(self, optimizer: Optimizer) -> Iterator[Tensor]:
+        if isinstance(self.scaler, LossScaler):  # A DeepSpeed program does not know that its loss is scaled.
+            self.scaler.unscale_(optimizer)
+        return self.main_params(optimizer)
 
     def _running(self) -> FixedPlanner:
         if self._planner is None:

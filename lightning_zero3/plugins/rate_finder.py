@@ -115,7 +115,8 @@ def _check_optimizer(trainer: Trainer, name: str, build_optimizers: Callable[[],
     if rates[0] == rates[1]:
         raise ValueError(
             f"`auto_lr_find` would have no effect, because the optimizer's rate does not follow `{name}`. Use that "
-            "attribute in `configure_optimizers`, in the place of a fixed rate or of LightningCLI's `optimizer` block."
+            "attribute in `configure_optimizers`, in the place of a fixed rate, or of an `optimizer` block in "
+            "LightningCLI's YAML or a DeepSpeed config."
         )
 
 

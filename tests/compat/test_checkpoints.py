@@ -171,6 +171,12 @@ def test_a_converted_file_is_an_ordinary_checkpoint(ranks, tmp_path, case):
     assert "optimizer_states" not in torch.load(file)
 
 
+def test_export_points_to_convert(tmp_path, capsys):
+    path, _ = unpack("stage2-1rank", tmp_path)
+    assert cli.main(["export", str(path), str(tmp_path / "a.safetensors")]) == 1
+    assert "`lightning-zero3 convert` first" in capsys.readouterr().err
+
+
 def resume_and_save(path, case, saver):
     resume(path, case, callbacks=[saver], enable_checkpointing=True)
 

@@ -277,13 +277,14 @@ class ClipsByHand(Manual):
     def training_step(self, inputs, index):
         (optimizer := self.optimizers()).zero_grad()
         self.manual_backward(loss := self.error(inputs))
-        self.trainer.scaler.unscale_(optimizer)
+        if index % 2:
+            self.trainer.scaler.unscale_(optimizer)
         self.clip_gradients(optimizer, 0.1)
         optimizer.step()
         return loss
 
 
-def test_manual_optimization_may_unscale_lightnings_wrapper_to_clip(ranks):
+def test_manual_optimization_clips_unscaled_gradients_whether_or_not_it_unscales(ranks):
     config = {"config": {"fp16": {"enabled": True, "loss_scale": 16}}}
     wanted = ranks(1).run(observe, Program.main, config, gradient_clip_val=0.1, **SHORT)
     assert_same(wanted, ranks(1).run(observe, ClipsByHand.main, config, **SHORT), tolerance=0)

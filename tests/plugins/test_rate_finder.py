@@ -181,7 +181,7 @@ class Habitual(Tunable):
 
     def extend(self):
         super().extend()
-        self.mean = torchmetrics.MeanMetric()
+        self.mean = torchmetrics.MeanMetric(sync_on_compute=False)  # After `fit` it is on the CPU, and NCCL is not.
 
     def on_train_epoch_start(self):
         self.logger.log_metrics({"begun": 1})
