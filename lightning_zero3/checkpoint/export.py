@@ -125,10 +125,10 @@ def _holds_weights(entry: object) -> bool:
 
 def _masters_under(key: str, checkpoint: Mapping[str, Any]) -> Mapping[str, Tensor]:
     """An average has none, even where a master of the trained weight would round to it."""
-    masters = extension.part(checkpoint, "masters")
-    if "pytorch-lightning_version" in checkpoint:  # A Trainer's.
-        return masters if key == (extension.UNAVERAGED if extension.UNAVERAGED in checkpoint else "state_dict") else {}
-    return {name.removeprefix(f"{key}."): master for name, master in masters.items() if name.startswith(f"{key}.")}
+    if "pytorch-lightning_version" not in checkpoint:  # Fabric's.
+        return extension.masters_under(checkpoint, key)
+    trained = extension.UNAVERAGED if extension.UNAVERAGED in checkpoint else "state_dict"
+    return extension.part(checkpoint, "masters") if key == trained else {}
 
 
 def _renamed(names: list[str], prefix: str) -> dict[str, str]:

@@ -22,6 +22,12 @@ def part(checkpoint: Mapping[str, Any], name: str) -> Any:
     return checkpoint.get(KEY, {}).get(name, {})
 
 
+def masters_under(checkpoint: Mapping[str, Any], key: str) -> dict[str, Any]:
+    """Of the module that a Fabric program saved as `key`, by their names in it."""
+    masters = part(checkpoint, "masters")
+    return {name.removeprefix(f"{key}."): master for name, master in masters.items() if name.startswith(f"{key}.")}
+
+
 def check_version(checkpoint: Mapping[str, Any], path: object) -> None:
     ours = checkpoint.get(KEY, {"version": VERSION})
     if not isinstance(ours, Mapping) or not isinstance(ours.get("version"), int):

@@ -1,6 +1,7 @@
 """Decides where things live and how much memory they may take, from the user's options and the machine."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
@@ -18,7 +19,7 @@ WORKING_SHARE = 0.1
 PLANES_SHARE = 0.9  # Of the host, when the disk takes the rest.
 CPU_WORKING_CHUNKS = 4  # The CPU accelerator has no device memory to fill, so it keeps a short window.
 # The update is bound by memory, and Python runs beside it: on 16 cores, 14 threads gave a 0.40 s step and 16 a 0.44 s.
-CORES_PER_SPARE = 8
+_CORES_PER_SPARE = 8
 
 
 class Fetch(Enum):
@@ -95,7 +96,6 @@ def place(options: Options, team: Team, device: torch.device, reclaimable_host_b
         host_limit = max(0, int(host_limit * PLANES_SHARE) - others * len(team.node))
     cpus_by_rank = machine.follow_devices(allowed, near)
     cpus = cpus_by_rank[team.node.index(team.rank)]
-    threads = machine.fair_threads(cpus, cpus_by_rank, machine.cpu_quota())
     return Placement(
         tiers=tiers,
         spilling=spilling,
@@ -105,8 +105,13 @@ def place(options: Options, team: Team, device: torch.device, reclaimable_host_b
         shared=shared,
         gauge=gauge,
         cpus=cpus,
-        threads=threads - threads // CORES_PER_SPARE,
+        threads=update_threads(cpus, cpus_by_rank),
     )
+
+
+def update_threads(cpus: set[int], cpus_by_rank: Sequence[set[int]]) -> int:
+    threads = machine.fair_threads(cpus, cpus_by_rank, machine.cpu_quota())
+    return threads - threads // _CORES_PER_SPARE
 
 
 def _spilling(options: Options, shares_weights: bool) -> set[Role]:

@@ -79,6 +79,10 @@ class Engine:
         self.planner.notice_weights()
         return self.planner
 
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return [offloaded.optimizer for offloaded in self.offloaded.values()]
+
     def attach(self, optimizers: Iterable[Optimizer]) -> None:
         """Serve these optimizers, and no others. Collective."""
         assert self.planner is not None

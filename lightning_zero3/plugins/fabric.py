@@ -69,7 +69,6 @@ class Zero3FabricStrategy(DDPStrategy):
         self._wanted_start = read_start_method(start_method)
         self._models, self._model_numbers = nn.ModuleDict(), count()
         self._replicas: dict[str, weakref.ref[Replica]] = {}  # By the models' keys.
-        self._optimizers: list[Optimizer] = []
         self._being_set_up: nn.Module | None = None
         super().__init__(
             accelerator,
@@ -144,9 +143,8 @@ class Zero3FabricStrategy(DDPStrategy):
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
         if self._engine.planner is None:
             raise RuntimeError("Set the model up before its optimizer, or both with `fabric.setup(model, optimizer)`.")
-        if optimizer not in self._optimizers:
-            self._optimizers.append(optimizer)
-            self._engine.attach(self._optimizers)
+        if id(optimizer) not in self._engine.offloaded:
+            self._engine.attach([*self._engine.optimizers, optimizer])
             self._engine.offloaded[id(optimizer)].serve_loading()
             self._engine.require_room([optimizer], accumulating=False)
         return optimizer
@@ -246,7 +244,7 @@ class Zero3FabricStrategy(DDPStrategy):
     def teardown(self) -> None:
         """Leave the models usable on the host, and free all else. Fabric does not call this by itself."""
         self._engine.close()
-        self._engine.kept_masters, self._models, self._replicas, self._optimizers = {}, nn.ModuleDict(), {}, []
+        self._engine.kept_masters, self._models, self._replicas = {}, nn.ModuleDict(), {}
         super().teardown()
 
     @classmethod
@@ -277,10 +275,11 @@ class Zero3FabricStrategy(DDPStrategy):
             for key in abandoned:
                 del self._replicas[key], self._models[key]
             kept = set(bindings_of(self._models.parameters()))
-            self._optimizers = [
-                o for o in self._optimizers if kept.intersection(bindings_of(self.precision.main_params(o)))
-            ]
-            self._engine.attach(self._optimizers)
+            self._engine.attach(
+                optimizer
+                for optimizer in self._engine.optimizers
+                if kept.intersection(bindings_of(self.precision.main_params(optimizer)))
+            )
 
 
 class _FabricReplica(Replica):

@@ -45,11 +45,11 @@ def restore(
             matching.check_module(module, checkpoint[key], strict, path)
         states = [checkpoint[key] for key in optimizers]
         matching.check_optimizers(list(optimizers.values()), states, nn.ModuleList(modules.values()), path)
-    pages, all_masters = MappedPages(), extension.part(checkpoint, "masters")
+    pages = MappedPages()
     for key, module in modules.items():
         with pages:
             module.load_state_dict(checkpoint.pop(key), strict=strict)
-        own = {name.removeprefix(f"{key}."): m for name, m in all_masters.items() if name.startswith(f"{key}.")}
+        own = extension.masters_under(checkpoint, key)
         if own and optimizers and not bindings_of(module.parameters()):
             warnings.warn(
                 f"The fp32 masters of {key!r} are lost. Call `fabric.load` after `fabric.setup`.", stacklevel=1

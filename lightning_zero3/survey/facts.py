@@ -57,18 +57,17 @@ def full_report(folder: Path | None) -> Report:
 def _host() -> dict[str, Any]:
     import psutil
 
-    from lightning_zero3.partition.placement import CORES_PER_SPARE
+    from lightning_zero3.partition.placement import update_threads
     from lightning_zero3.storage import machine
 
     cpus, quota = machine.own_cpus(), machine.cpu_quota()
-    threads = machine.fair_threads(cpus, [cpus], quota)
     names = [line.partition(":")[2].strip() for line in _read("/proc/cpuinfo").splitlines() if "model name" in line]
     return {
         "cpu": names[0] if names else platform.machine(),
         "cpus": os.cpu_count(),
         "allowed_cpus": len(cpus),
         "cpu_quota": quota if math.isfinite(quota) else None,
-        "update_threads": threads - threads // CORES_PER_SPARE,
+        "update_threads": update_threads(cpus, [cpus]),
         "total_bytes": psutil.virtual_memory().total,
         "free_bytes": machine.free_host_bytes(),
     }

@@ -159,7 +159,7 @@ class MakesAFolder:
         self.path = str(path)
 
     def __reduce__(self):
-        return os.makedirs, (self.path,)
+        return os.mkdir, (self.path,)
 
 
 def test_the_files_code_runs_only_if_it_is_trusted(tmp_path, capsys):

@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_zero3 import cli, compat, ops
 from lightning_zero3.compat.checkpoint import assembly, folder, layout
 from lightning_zero3.partition.layout import Span
+from tests.cli.test_export import MakesAFolder
 from tests.compat.record_checkpoints import CASES, SETTINGS, STEPS, Model, config_of
 from tests.oracle import DDP, make_trainer
 
@@ -279,14 +280,6 @@ def test_every_rank_hears_why_a_run_cannot_resume(ranks, tmp_path):
     assert all('"first.bias"' in error for error in ranks(2).run(failure_of_resuming, path, WithoutBiases))
     (path / "checkpoint" / SECOND_OPTIMIZER).unlink()
     assert all(SECOND_OPTIMIZER in error for error in ranks(2).run(failure_of_resuming, path, Watched))
-
-
-class MakesAFolder:
-    def __init__(self, path):
-        self.path = str(path)
-
-    def __reduce__(self):
-        return os.mkdir, (self.path,)
 
 
 def test_a_checkpoints_code_runs_only_if_it_is_trusted(tmp_path, capsys):

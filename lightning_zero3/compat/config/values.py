@@ -19,7 +19,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, list):
         return [plain(item) for item in value]
     if isinstance(value, str):
-        word = value.strip().rstrip(",").lower()  # Hjson takes `True,` for text, comma included.
+        word = _bare(value)
         value = _TRUTHS.get(word, value)
         with suppress(ValueError):
             value = float(word)
@@ -27,7 +27,7 @@ def plain(value: Any) -> Any:
 
 
 def is_auto(value: object) -> bool:
-    return isinstance(value, str) and value.strip().rstrip(",").lower() == "auto"
+    return isinstance(value, str) and _bare(value) == "auto"
 
 
 def is_number(value: object) -> bool:
@@ -62,7 +62,7 @@ def number(least: float, most: float = math.inf, whole: bool = False) -> Reader:
 
 def word(*choices: str) -> Reader:
     def read(key: str, value: Any) -> str:
-        if (given := str(value).strip().rstrip(",").lower()) not in choices:
+        if (given := _bare(str(value))) not in choices:
             raise wrong(key, f"one of {', '.join(map(repr, choices))}", value)
         return given
 
@@ -79,3 +79,7 @@ def block(key: str, value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise wrong(key, "a block of keys", value)
     return value
+
+
+def _bare(word: str) -> str:
+    return word.strip().rstrip(",").lower()  # Hjson takes `True,` for text, comma included.
