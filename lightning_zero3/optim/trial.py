@@ -1,7 +1,7 @@
 """Finds out whether streaming helps the CPU on this machine, by trying the other way for one step now and then. Pure.
 
 Both routes read the host's memory. Where that is the limit, and not the cores, streaming only gets in the way: on an
-H100 with 16 cores it made steps 5 to 20% slower, although each route's own rate looked good.
+H100 with 16 cores it made steps 5 to 23% slower, although each route's own rate looked good.
 """
 
 from typing import NamedTuple
