@@ -10,7 +10,7 @@ from unittest.mock import patch
 import pytest
 
 from lightning_zero3 import cli
-from tests.plugins.test_cli import cli as lightning_cli
+from tests.support.commands import cli as lightning_cli
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -10,7 +10,7 @@ import pytest
 import torch
 from corpus import CorpusError, docstrings_by_module, python_reference, read_columns
 
-from tests import oracle
+from tests.support import oracle
 
 ROOT = Path(__file__).parents[1]
 CONFIGS = sorted((ROOT / "configs").glob("*.yaml"))

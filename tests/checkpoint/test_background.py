@@ -12,9 +12,8 @@ from lightning.pytorch.plugins.io import AsyncCheckpointIO
 
 from lightning_zero3.checkpoint import files, reading
 from lightning_zero3.storage import machine
-from tests.checkpoint.test_checkpoints import Resumable
-from tests.checkpoint.test_lightning import assert_same_state, keep_the_best_and_the_last
-from tests.oracle import CROWDED, DDP, assert_same, make_trainer, observe
+from tests.support.oracle import CROWDED, DDP, assert_same, make_trainer, observe
+from tests.support.resuming import Resumable, assert_same_state, keep_the_best_and_the_last
 
 pytestmark = pytest.mark.parametrize("form", ["full", "sharded"])
 

@@ -3,60 +3,17 @@
 import io
 import zipfile
 from functools import partial
-from pathlib import Path
 
 import fsspec
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision, TorchCheckpointIO
-from torch.utils.data import DataLoader
 
 from lightning_zero3.checkpoint import archive, files
 from lightning_zero3.partition.tensor import on_host
-from tests.oracle import CROWDED, DDP, ON_DEVICE, STARVED, WIDTH, Program, assert_same, make_trainer, observe
-from tests.ranks import DEVICE
-
-FIXTURES = Path(__file__).with_name("fixtures")
-
-
-class Resumable(Program):
-    """One batch an epoch, the same over all ranks however many there are."""
-
-    def extend(self):
-        self.norm, self.tied = torch.nn.LayerNorm(WIDTH).requires_grad_(False), torch.nn.Linear(WIDTH, 13)
-        self.tied.weight = self.net[0].weight
-        self.register_buffer("counts", torch.arange(3))
-
-    def forward(self, inputs):
-        return self.net(self.norm(inputs)) + self.tied(inputs)[:, :WIDTH]
-
-    def configure_optimizers(self):
-        optimizer = super().configure_optimizers()
-        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)]
-
-    def train_dataloader(self):
-        return DataLoader(torch.linspace(-2, 2, 12 * WIDTH).sin().view(12, WIDTH), 12 // self.trainer.world_size)
-
-
-def save_after_three_epochs(path, trainer):
-    saver = ModelCheckpoint(path.parent, path.stem, enable_version_counter=False, every_n_epochs=3)
-    trainer(max_epochs=3, callbacks=[saver], enable_checkpointing=True).fit(Resumable())
-
-
-def save_after_fit(path, trainer):
-    (chosen := trainer(max_epochs=3)).fit(Resumable())
-    chosen.save_checkpoint(path)
-
-
-def run_six_epochs(path, trainer):
-    if path is not None:
-        torch.manual_seed(99)  # Everything must come from the file.
-    trainer(max_epochs=6).fit(Resumable(), ckpt_path=path)
-
-
-def final(records):
-    return [[(name, value) for name, value in records[0] if name.startswith("final")]]
+from tests.support.oracle import CROWDED, DDP, ON_DEVICE, STARVED, assert_same, make_trainer, observe
+from tests.support.ranks import DEVICE
+from tests.support.resuming import FIXTURES, Resumable, final, run_six_epochs, save_after_fit, save_after_three_epochs
 
 
 @pytest.mark.parametrize("save", [save_after_three_epochs, save_after_fit])

@@ -8,11 +8,18 @@ from lightning.pytorch.callbacks import EMAWeightAveraging
 
 from lightning_zero3 import Zero3Strategy
 from lightning_zero3.checkpoint import reading
-from tests.checkpoint.test_checkpoints import FIXTURES, Resumable, final
-from tests.checkpoint.test_lightning import assert_same_state, save_again, save_and_resume
-from tests.checkpoint.test_refusals import edited, refusal
-from tests.oracle import CROWDED, DDP, assert_matches_ddp, assert_same, make_trainer, observe
-from tests.plugins.test_hugging_face import Transformer
+from tests.support.hugging_face import Transformer
+from tests.support.oracle import CROWDED, DDP, assert_matches_ddp, assert_same, make_trainer, observe
+from tests.support.resuming import (
+    FIXTURES,
+    Resumable,
+    assert_same_state,
+    edited,
+    final,
+    refusal,
+    save_again,
+    save_and_resume,
+)
 
 EXCLUDING = CROWDED | {"exclude_frozen_parameters": True}
 

@@ -9,63 +9,30 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.plugins import CheckpointIO, TorchCheckpointIO
+from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
 
-from tests.checkpoint.test_checkpoints import Resumable, final, run_six_epochs, save_after_fit
-from tests.oracle import CROWDED, DDP, STARVED, assert_matches_ddp, assert_same, make_trainer, observe, see
-from tests.plugins.test_hugging_face import Transformer
-
-
-class Scored(Resumable):
-    def on_validation_epoch_end(self):
-        self.log("score", [5.0, 2, 1, 4, 3][self.current_epoch])
-
-
-def keep_the_best_and_the_last(save_last, trainer):
-    def saver(**more):
-        return ModelCheckpoint(filename="{epoch}", monitor="score", save_top_k=2, save_last=save_last, **more)
-
-    weights = ModelCheckpoint(filename="weights", save_weights_only=True)
-    (chosen := trainer(max_epochs=4, callbacks=[saver(), weights], enable_checkpointing=True)).fit(Scored())
-    see("files", sorted(path.name for path in Path(weights.dirpath).iterdir()))
-    for path in ("best", weights.best_model_path):
-        chosen.validate(Scored(), ckpt_path=path, verbose=False)
-    with pytest.raises(KeyError, match="contains only the model"):
-        trainer(max_epochs=5).fit(Scored(), ckpt_path=weights.best_model_path)
-    trainer(max_epochs=5, callbacks=[saver()], enable_checkpointing=True).fit(Scored(), ckpt_path="last")
+from tests.support.hugging_face import Transformer
+from tests.support.oracle import CROWDED, DDP, STARVED, assert_matches_ddp, assert_same, observe, see
+from tests.support.resuming import (
+    Hooked,
+    Resumable,
+    Subclassed,
+    assert_same_state,
+    final,
+    keep_the_best_and_the_last,
+    run_six_epochs,
+    save_after_fit,
+    save_again,
+    save_and_resume,
+)
 
 
 @pytest.mark.parametrize(("size", "save_last"), [(2, True), (1, "link")])
 def test_top_k_best_last_and_weights_only(ranks, size, save_last):
     wanted = assert_matches_ddp(ranks(size), partial(keep_the_best_and_the_last, save_last), CROWDED)
     assert ("files", ["epoch=1.ckpt", "epoch=2.ckpt", "last.ckpt", "weights.ckpt"]) in wanted[0]
-
-
-class Hooked(Resumable):
-    def on_save_checkpoint(self, checkpoint):
-        weights = checkpoint["state_dict"]
-        checkpoint["ours"] = {"whole": self.net[2].weight.detach(), "row": self.net[2].weight.data[1], "text": "é"}
-        weights["renamed"] = weights.pop("net.2.bias") * 2
-        if self.global_rank == 0:
-            checkpoint["rank 0's"] = self.net[0].bias.detach()
-
-    def on_load_checkpoint(self, checkpoint):
-        checkpoint["state_dict"]["net.2.bias"] = checkpoint["state_dict"].pop("renamed")
-        checkpoint["state_dict"]["tied.bias"].mul_(0.5)
-        for name, value in (*checkpoint["ours"].items(), ("rank 0's", checkpoint["rank 0's"])):
-            see(name, value)
-            see("type", type(value))
-
-
-def save_and_resume(model, trainer, name="{}/a.ckpt", plugin=lambda: None, **loading):
-    (chosen := trainer(plugins=plugin())).fit(model())
-    chosen.save_checkpoint(path := name.format(chosen.default_root_dir))
-    chosen.strategy.checkpoint_io.teardown()  # DDP's way to wait for a save in the background.
-    chosen.strategy.barrier()
-    trainer(max_epochs=4, plugins=plugin()).fit(model(), ckpt_path=path, **loading)
 
 
 def test_the_hooks_may_add_and_edit(ranks):
@@ -84,10 +51,6 @@ class Pickles(CheckpointIO):
 
     def remove_checkpoint(self, path):
         os.remove(path)
-
-
-class Subclassed(TorchCheckpointIO):
-    pass
 
 
 def in_the_background():
@@ -125,22 +88,6 @@ def test_another_chunk_size_and_number_of_ranks_in_bf16(ranks, tmp_path):
     ranks(2).run(observe, partial(save_after_fit, tmp_path / "a.ckpt"), STARVED, precision="bf16-true")
     ranks(3).run(save_again, tmp_path / "a.ckpt", tmp_path / "b.ckpt", {"chunk_size": 700})
     assert_same_state(*(torch.load(tmp_path / name) for name in ("a.ckpt", "b.ckpt")))
-
-
-def save_again(path, again, options):
-    class Saves(Resumable):
-        def on_train_start(self):
-            self.trainer.save_checkpoint(again)
-
-    torch.manual_seed(0)
-    make_trainer(options, precision="bf16-true", max_epochs=4).fit(Saves(), ckpt_path=path)
-
-
-def assert_same_state(first, second):
-    def state(whole):
-        return whole["state_dict"], whole["optimizer_states"][0]["state"], whole["lightning_zero3"]["masters"]
-
-    torch.testing.assert_close(state(first), state(second), rtol=0, atol=0)
 
 
 class Signalled(Resumable):

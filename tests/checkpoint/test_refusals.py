@@ -8,26 +8,14 @@ import torch
 from torch import nn
 
 from lightning_zero3.checkpoint import matching, reading
-from tests.checkpoint.test_checkpoints import Resumable, save_after_fit
-from tests.oracle import CROWDED, assert_matches_ddp, make_trainer, observe
+from tests.support.oracle import CROWDED, assert_matches_ddp, observe
+from tests.support.resuming import Resumable, edited, refusal, save_after_fit
 
 
 @pytest.fixture(scope="module")
 def saved(ranks, tmp_path_factory):
     ranks(2).run(observe, partial(save_after_fit, path := tmp_path_factory.mktemp("saved") / "a.ckpt"), CROWDED)
     return path
-
-
-def refusal(path, strict=True, options=CROWDED):
-    """The error of resuming from `path`, and whether the weights and the optimizer are as they were."""
-    torch.manual_seed(0)
-    model, trainer = Resumable(), make_trainer(options, max_epochs=4)
-    model.strict_loading = strict
-    before = {name: value.clone() for name, value in model.state_dict().items()}
-    with pytest.raises(Exception) as caught:
-        trainer.fit(model, ckpt_path=str(path).format(rank=trainer.global_rank))
-    same = all(torch.equal(value.cpu(), before[name]) for name, value in model.state_dict().items())
-    return caught.type, str(caught.value), same, not any(optimizer.state for optimizer in trainer.optimizers)
 
 
 def flip_a_weight(path):
@@ -80,13 +68,6 @@ def test_torchs_other_files_load(tmp_path, form):
     finally:
         torch.serialization.set_crc32_options(True)
     assert reading.load(tmp_path / "a", True)["state_dict"].tolist() == [0, 1, 2]
-
-
-def edited(saved, folder, edit):
-    checkpoint = torch.load(saved)
-    edit(checkpoint["state_dict"], checkpoint["optimizer_states"][0])
-    torch.save(checkpoint, folder / "edited.ckpt")
-    return folder / "edited.ckpt"
 
 
 @pytest.mark.parametrize(

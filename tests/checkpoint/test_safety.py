@@ -2,9 +2,6 @@
 
 import errno
 import os
-import resource
-from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,19 +9,9 @@ import torch
 from benchmarks import checkpoint_kills
 from lightning_zero3.checkpoint import files, reading
 from lightning_zero3.checkpoint.pages import MappedPages
-from tests.checkpoint.test_checkpoints import Resumable
-from tests.oracle import CROWDED, make_trainer
-
-
-@contextmanager
-def room_for(nbytes):
-    """Writes past this size fail in the kernel, as on a full disk."""
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (limits[0] if nbytes is None else nbytes, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+from tests.support.files import is_mapped, resident_bytes, room_for
+from tests.support.oracle import CROWDED, make_trainer
+from tests.support.resuming import Resumable
 
 
 def contents(folder):
@@ -81,16 +68,6 @@ def test_only_abandoned_drafts_are_deleted(tmp_path):
         with files.replacing(tmp_path / "a.ckpt") as file:
             file.write(b"new")
         assert set(tmp_path.iterdir()) == {live.parent, recent, tmp_path / "a.ckpt"}
-
-
-def resident_bytes(path):
-    mappings = Path("/proc/self/smaps").read_text().split(str(path))[1:]
-    return sum(1024 * int(mapping.split("Rss:")[1].split()[0]) for mapping in mappings)
-
-
-def is_mapped(tensor, path):
-    lines = (line for line in Path("/proc/self/maps").read_text().splitlines() if line.endswith(str(path)))
-    return any(tensor.data_ptr() in range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines)
 
 
 def test_the_weights_beside_an_average_stay_in_the_file_and_extra_state_does_not(tmp_path):

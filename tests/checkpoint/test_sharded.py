@@ -16,20 +16,35 @@ from lightning_zero3.checkpoint import files, pieces, reading, shards
 from lightning_zero3.checkpoint.boxes import boxes_of
 from lightning_zero3.partition.layout import Span
 from lightning_zero3.partition.plane import Plane
-from tests.checkpoint.test_checkpoints import FIXTURES, Resumable, final, run_six_epochs, save_after_fit
-from tests.checkpoint.test_checkpoints import save_after_three_epochs as save_in_fit
-from tests.checkpoint.test_lightning import (
+from tests.support import fabric as under_fabric
+from tests.support.commands import exported
+from tests.support.oracle import (
+    CROWDED,
+    DDP,
+    ON_DEVICE,
+    STARVED,
+    assert_equal,
+    assert_matches_ddp,
+    assert_same,
+    make_trainer,
+    observe,
+    see,
+)
+from tests.support.resuming import (
+    FIXTURES,
     Hooked,
+    Resumable,
     Subclassed,
     assert_same_state,
+    final,
     keep_the_best_and_the_last,
+    refusal,
+    run_six_epochs,
+    save_after_fit,
     save_again,
     save_and_resume,
 )
-from tests.checkpoint.test_refusals import refusal
-from tests.cli.test_export import assert_equal, exported
-from tests.oracle import CROWDED, DDP, ON_DEVICE, STARVED, assert_matches_ddp, assert_same, make_trainer, observe, see
-from tests.plugins import test_fabric
+from tests.support.resuming import save_after_three_epochs as save_in_fit
 
 FORM = {"state_dict_type": "sharded"}
 SHARDED = CROWDED | FORM
@@ -127,7 +142,7 @@ def save_under_fabric(launch, folder):
 
 
 def test_torchs_own_reader_finds_the_buffers_of_a_fabric_model(ranks):
-    ranks(1).run(test_fabric.observe, save_under_fabric, FORM)
+    ranks(1).run(under_fabric.observe, save_under_fabric, FORM)
 
 
 class Remembers(Resumable):

@@ -15,9 +15,9 @@ from lightning_zero3.estimate.pretrained import shape_of_pretrained
 from lightning_zero3.estimate.shape import Shape
 from lightning_zero3.estimate.timing import timing_of
 from lightning_zero3.estimate.training import Training
-from tests.oracle import make_trainer
-from tests.planning.gauges import Card, planning_on
-from tests.planning.test_planner import CHUNKS, LAYER_BYTES, LAYERS, ROW_BYTES, Deep
+from tests.support.cards import Card, planning_on
+from tests.support.oracle import make_trainer
+from tests.support.planning import CHUNKS, LAYER_BYTES, LAYERS, ROW_BYTES, Deep
 
 TOKENS = torch.randint(100, (2, 8))
 SIZES = {"vocab_size": 100, "hidden_size": 128, "num_attention_heads": 4, "bos_token_id": 0, "eos_token_id": 0}

@@ -16,27 +16,19 @@ from lightning.pytorch.callbacks import EMAWeightAveraging
 from lightning_zero3.checkpoint import export, reading
 from lightning_zero3.checkpoint.extension import KEY
 from lightning_zero3.cli import main
-from tests.checkpoint.test_checkpoints import FIXTURES, Resumable
-from tests.checkpoint.test_safety import is_mapped, resident_bytes, room_for
-from tests.oracle import CROWDED, block, make_trainer
-from tests.plugins import test_fabric
-from tests.plugins.test_hugging_face import Transformer
+from tests.support import fabric as under_fabric
+from tests.support.commands import exported
+from tests.support.files import MakesAFolder, is_mapped, resident_bytes, room_for
+from tests.support.hugging_face import Transformer
+from tests.support.oracle import CROWDED, assert_equal, block, make_trainer
+from tests.support.resuming import FIXTURES, Resumable
 
 OLD = FIXTURES / "version-1.ckpt"
-
-
-def exported(checkpoint, folder, *flags):
-    assert main(["export", str(checkpoint), str(folder), *flags]) == 0
-    return safetensors.torch.load_file(folder / "model.safetensors")
 
 
 def saved(folder, weights, **more):
     torch.save({"state_dict": weights} | more, folder / "a.ckpt")
     return folder / "a.ckpt"
-
-
-def assert_equal(got, wanted):
-    torch.testing.assert_close(got, wanted, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -84,8 +76,8 @@ def test_an_average_gets_nothing_from_the_masters_of_the_trained_weights(ranks, 
 
 def export_from_fabric(launch, folder):
     fabric = launch()
-    model, optimizer = fabric.setup(net := block(), test_fabric.adamw(net))
-    test_fabric.train(fabric, model, optimizer)
+    model, optimizer = fabric.setup(net := block(), under_fabric.adamw(net))
+    under_fabric.train(fabric, model, optimizer)
     fabric.save(folder / "a.ckpt", {"model": model, "optimizer": optimizer, "step": torch.tensor(4)})
     masters = reading.load(folder / "a.ckpt", True)[KEY]["masters"]
     wanted = {name: masters[f"model.{name}"] for name in net.state_dict()}
@@ -94,7 +86,7 @@ def export_from_fabric(launch, folder):
 
 @pytest.mark.parametrize("form", ["full", "sharded"])
 def test_a_fabric_checkpoint_with_its_masters(ranks, form):
-    ranks(1).run(test_fabric.observe, export_from_fabric, {"state_dict_type": form}, precision="bf16-true")
+    ranks(1).run(under_fabric.observe, export_from_fabric, {"state_dict_type": form}, precision="bf16-true")
 
 
 def test_of_several_models_one_must_be_chosen(tmp_path, capsys):
@@ -152,14 +144,6 @@ def train_and_export(folder, options):
 @pytest.mark.parametrize("form", ["full", "sharded"])
 def test_transformers_loads_a_tied_model(ranks, tmp_path, form):
     assert ranks(2).run(train_and_export, tmp_path, CROWDED | {"state_dict_type": form})[0] == (False, True)
-
-
-class MakesAFolder:
-    def __init__(self, path):
-        self.path = str(path)
-
-    def __reduce__(self):
-        return os.mkdir, (self.path,)
 
 
 def test_the_files_code_runs_only_if_it_is_trusted(tmp_path, capsys):

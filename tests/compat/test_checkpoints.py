@@ -13,9 +13,9 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_zero3 import cli, compat, ops
 from lightning_zero3.compat.checkpoint import assembly, folder, layout
 from lightning_zero3.partition.layout import Span
-from tests.cli.test_export import MakesAFolder
-from tests.compat.record_checkpoints import CASES, SETTINGS, STEPS, Model, config_of
-from tests.oracle import DDP, make_trainer
+from tests.support.files import MakesAFolder
+from tests.support.oracle import DDP, make_trainer
+from tests.support.record_checkpoints import CASES, SETTINGS, STEPS, Model, config_of
 
 FIXTURES = Path(__file__).parent / "fixtures"
 FIRST_OF_STAGE_2, FIRST_OF_STAGE_3 = "mp_rank_00_model_states.pt", "zero_pp_rank_0_mp_rank_00_model_states.pt"

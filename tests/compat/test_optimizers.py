@@ -10,8 +10,17 @@ import torch
 from lightning_zero3 import Zero3Strategy, ops
 from lightning_zero3.ops.stepping import KernelOptimizer
 from lightning_zero3.optim.known import recipe_for
-from tests.optim.test_optimizers import OnMasters, Optimized, fit, fit_quietly
-from tests.oracle import CROWDED, NO_WRAPPER, OFFLOADED, ON_DEVICE, assert_matches_ddp, assert_same, observe, see
+from tests.support.optimizers import OnMasters, Optimized, fit, fit_quietly
+from tests.support.oracle import (
+    CROWDED,
+    NO_WRAPPER,
+    OFFLOADED,
+    ON_DEVICE,
+    assert_matches_ddp,
+    assert_same,
+    observe,
+    see,
+)
 
 ON_DISK = {"offload_parameters": "nvme", "offload_optimizer": "nvme", "nvme_path": tempfile.gettempdir()}
 LAMB = partial(ops.FusedLamb, lr=0.02, eps=1e-2, weight_decay=0.1)

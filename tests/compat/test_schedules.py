@@ -7,7 +7,7 @@ import torch
 
 from lightning_zero3.compat import schedules
 from lightning_zero3.compat.loss_scale import LossScaler, Scaling
-from tests.compat.record_optimizers import SCALERS, SCHEDULES, overflows, run_schedule
+from tests.support.record_optimizers import SCALERS, SCHEDULES, overflows, run_schedule
 
 RECORDED = torch.load(Path(__file__).parent / "fixtures" / "schedules.pt")
 

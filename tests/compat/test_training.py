@@ -18,10 +18,10 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_zero3 import Zero3Precision, Zero3Strategy, cli, compat
 from lightning_zero3.pytorch_lightning import DeepSpeedStrategy as OtherNamespaces
-from tests import oracle
-from tests.optim.test_optimizers import OnMasters, fit_quietly
-from tests.oracle import DDP, NO_WRAPPER, Program, assert_same, common_folder, make_trainer, observe, see
-from tests.ranks import DEVICE
+from tests.support import oracle
+from tests.support.optimizers import OnMasters, fit_quietly
+from tests.support.oracle import DDP, NO_WRAPPER, Program, assert_same, common_folder, make_trainer, observe, see
+from tests.support.ranks import DEVICE
 
 SHORT = {"max_epochs": 1, "limit_val_batches": 0}
 ADAM = {"type": "Adam", "params": {"lr": 0.02, "eps": 1e-2, "weight_decay": 0.1, "betas": "auto"}}

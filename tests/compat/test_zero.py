@@ -9,7 +9,7 @@ from torch import nn
 
 from lightning_zero3 import compat
 from lightning_zero3.compat import checkpointing, zero
-from tests.oracle import DDP, ON_DEVICE, STARVED, WIDTH, Program, assert_same, block, observe, see
+from tests.support.oracle import DDP, ON_DEVICE, STARVED, WIDTH, Program, assert_same, block, observe, see
 
 SHORT = {"max_epochs": 1, "limit_val_batches": 0}
 

@@ -13,7 +13,7 @@ from lightning_zero3.ops import native, reference, rules
 from lightning_zero3.ops.kernels import Kernels
 from lightning_zero3.ops.master import REST_DTYPE, Master, encode
 from lightning_zero3.optim.known import recipe_for
-from tests.ranks import needs_gpu
+from tests.support.ranks import needs_gpu
 
 SIZES = [0, 1, 7, 8, 9, 15, 16, 17, 1023, 1025, 3 * 65_536 + 5]  # Either side of each vector width and block.
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]

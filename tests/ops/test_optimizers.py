@@ -13,8 +13,8 @@ from lightning.pytorch.cli import LightningCLI
 from torch import nn
 
 from lightning_zero3 import ops
-from tests.compat.record_optimizers import OPTIMIZERS, STEPS, run_optimizer
-from tests.ranks import DEVICE
+from tests.support.ranks import DEVICE
+from tests.support.record_optimizers import OPTIMIZERS, STEPS, run_optimizer
 
 FIXTURES = Path(__file__).parents[1] / "compat" / "fixtures"
 # A step rounds a few times, by 6e-8 each, and the errors of 100 steps add up like a random walk.

@@ -10,9 +10,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_zero3.optim.early import EarlyUpdates
-from tests.optim.test_optimizers import OPTIMIZERS, Optimized
-from tests.oracle import DDP, NO_WRAPPER, assert_same, observe, see
-from tests.planning.gauges import Card, planning_on
+from tests.support.cards import Card, planning_on
+from tests.support.optimizers import OPTIMIZERS, Optimized
+from tests.support.oracle import DDP, NO_WRAPPER, assert_same, observe, see
 
 NO_ROOM = {"device_memory": 0, "chunk_size": 256}
 ODD_STEP = 4  # The first whose predecessor has been made early.

@@ -8,10 +8,9 @@ import pytest
 
 from lightning_zero3.optim import late, routes
 from lightning_zero3.storage import conveyor
-from tests.optim.test_optimizers import OPTIMIZERS
-from tests.optim.test_routes import Broad
-from tests.oracle import DDP, assert_same, observe, see
-from tests.planning.gauges import Card, RestlessCard, planning_on
+from tests.support.cards import Card, RestlessCard, planning_on
+from tests.support.optimizers import OPTIMIZERS, Broad
+from tests.support.oracle import DDP, assert_same, observe, see
 
 NO_ROOM = {"device_memory": 0, "chunk_size": 4096}
 

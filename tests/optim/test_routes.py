@@ -6,17 +6,11 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from torch import nn
 
 from lightning_zero3.optim import routes, trial
 from lightning_zero3.storage import conveyor
-from tests.optim.test_optimizers import OPTIMIZERS, Optimized
-from tests.oracle import DDP, OFFLOADED, ON_DEVICE, WIDTH, assert_same, observe, see
-
-
-class Broad(Optimized):
-    def extend(self):
-        self.net = nn.Sequential(nn.Linear(WIDTH, 70), nn.Tanh(), nn.Linear(70, 71), nn.Tanh(), nn.Linear(71, WIDTH))
+from tests.support.optimizers import OPTIMIZERS, Broad
+from tests.support.oracle import DDP, OFFLOADED, ON_DEVICE, assert_same, observe, see
 
 
 def fit(name, trainer):

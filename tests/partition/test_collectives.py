@@ -8,7 +8,7 @@ import pytest
 from lightning_zero3.partition.intake import Intake
 from lightning_zero3.partition.reduction import Reducer
 from lightning_zero3.partition.store import Store
-from tests.oracle import CROWDED, DDP, ON_DEVICE, Program, assert_same, observe
+from tests.support.oracle import CROWDED, DDP, ON_DEVICE, Program, assert_same, observe
 
 
 def _observe_through_collectives(options):

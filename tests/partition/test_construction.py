@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from lightning_zero3.partition.tensor import ShardedTensor
-from tests.oracle import STARVED, WIDTH, Program, assert_matches_ddp, block, make_trainer, see
+from tests.support.oracle import STARVED, WIDTH, Program, assert_matches_ddp, block, make_trainer, see
 
 
 class Built(Program):

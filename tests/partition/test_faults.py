@@ -14,8 +14,8 @@ from torch import nn
 
 from lightning_zero3.ops.native import NativeKernels
 from lightning_zero3.partition.team import Team
-from tests.oracle import DDP, OFFLOADED, STARVED, WIDTH, Program, assert_same, make_trainer, observe
-from tests.ranks import DEVICE
+from tests.support.oracle import DDP, OFFLOADED, STARVED, WIDTH, Program, assert_same, make_trainer, observe
+from tests.support.ranks import DEVICE
 
 
 def fit(program, options=STARVED, **settings):

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from lightning_zero3.planning.guard import Guard
-from tests.partition.test_tensor import sharded
-from tests.ranks import DEVICE
+from tests.support.ranks import DEVICE
+from tests.support.sharding import sharded
 
 
 @torch.library.custom_op("zero3_tests::square", mutates_args=())

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from tests.oracle import DDP, Program, assert_same, observe, see
-from tests.ranks import needs_gpu
+from tests.support.oracle import DDP, Program, assert_same, observe, see
+from tests.support.ranks import needs_gpu
 
 pytestmark = needs_gpu
 

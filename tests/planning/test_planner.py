@@ -7,7 +7,6 @@ from unittest.mock import patch
 import lightning as L
 import pytest
 import torch
-from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_zero3.partition.plane import Plane
@@ -15,76 +14,22 @@ from lightning_zero3.planning import planner
 from lightning_zero3.plugins import strategy
 from lightning_zero3.storage import machine
 from lightning_zero3.storage.tiers import Role
-from tests.oracle import DDP, WIDTH, Program, assert_same, observe, see
-from tests.planning.gauges import Card, RestlessCard, allocate, planning_on
+from tests.support.cards import Card, RestlessCard, allocate, planning_on
+from tests.support.oracle import DDP, WIDTH, Program, assert_same, observe, see
+from tests.support.planning import (
+    ALL_BYTES,
+    CHUNKS,
+    LAYER_BYTES,
+    WEIGHT_BYTES,
+    Deep,
+    HookTakesMore,
+    observe_on_card,
+    planes,
+    run,
+)
 
-LAYERS, LAYER_BYTES = 40, 16 * 16 * 4
-WEIGHT_BYTES = LAYERS * LAYER_BYTES
-ALL_BYTES = 4 * WEIGHT_BYTES
-ROW_BYTES = 5000  # Of activations, for each row of a batch.
 # Of 100 kB, 10 go to activations, 2 to their headroom, 2 to slack and 12.5 to the window. That leaves 17 layers.
 FILLED_BYTES = 17 * 4 * LAYER_BYTES
-CHUNKS = {"chunk_size": LAYER_BYTES}
-
-_usages = []
-
-
-class Deep(Program):
-    """Takes its activations from the card, in one piece and after its last weight."""
-
-    rows = [2] * 6
-
-    def __init__(self):
-        super().__init__()
-        self.net = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(LAYERS)))
-
-    def forward(self, inputs):
-        hidden = inputs.repeat(1, 3)[:, :16]
-        for layer in self.net:
-            hidden = hidden + layer(hidden).tanh() / 4
-        return hidden[:, :WIDTH] + self.occupy(self.need(inputs))
-
-    def need(self, inputs):
-        return len(inputs) * ROW_BYTES
-
-    def occupy(self, nbytes):
-        drawn = allocate(torch.ones(1, device=self.device), nbytes)
-        if Card.present is not None:
-            Card.present.taken -= nbytes
-        return drawn
-
-    def on_train_batch_end(self, *_):
-        usage = getattr(self.trainer.strategy, "memory_usage", dict)()
-        _usages.append({tier: Counter(parts) for tier, parts in usage.items()})
-
-    def train_dataloader(self):
-        rows = [count for count in self.rows for _ in range(self.trainer.world_size)]
-        generator = torch.Generator().manual_seed(1)
-        return DataLoader([torch.randn(count, WIDTH, generator=generator) for count in rows], None)
-
-    def val_dataloader(self):
-        return DataLoader([torch.ones(1, WIDTH)] * self.trainer.world_size, None)
-
-
-def _observe(program, options, card, **settings):
-    _usages.clear()
-    told = []
-    with planning_on(card), patch.object(strategy, "rank_zero_info", told.append):
-        seen = observe(program.main, options, **settings)
-    assert not torch._C._len_torch_dispatch_stack()
-    return seen, list(_usages), told, card.failures
-
-
-def run(pool, program, capacity, options=(), card=Card, **settings):
-    """Checks the numbers against DDP's. Returns rank 0's usage after each batch, its messages and its failures."""
-    settings = {"max_epochs": 1, "num_sanity_val_steps": 0, "use_distributed_sampler": False} | settings
-    results = pool.run(_observe, program, CHUNKS | dict(options), card(capacity), **settings)
-    assert_same(pool.run(observe, program.main, DDP, **settings), [seen for seen, *_ in results])
-    return results[0][1:]
-
-
-def planes(usage, tier):
-    return sum(usage[tier][role.value] for role in Role if role is not Role.SPARE)
 
 
 def test_a_model_that_fits_leaves_nothing_on_the_host(ranks):
@@ -140,11 +85,6 @@ class ValidatesWithMore(Deep):
         return super().need(inputs) if self.training else 95_000
 
 
-class HookTakesMore(Deep):
-    def on_train_batch_start(self, _, index):
-        see("drawn", self.occupy(90_000 if index == 3 else 0))
-
-
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize("program", [Quadratic, ValidatesWithMore, HookTakesMore])
 def test_an_operator_that_runs_out_is_retried_with_the_same_random_numbers(ranks, program, size):
@@ -189,13 +129,13 @@ def test_the_device_takes_what_the_host_cannot_and_the_plan_says_so(ranks):
 
 def test_without_room_on_the_host_the_operator_fails_as_it_would(ranks):
     options = CHUNKS | {"host_memory": WEIGHT_BYTES}
-    ((_, failure),) = ranks(1).outcomes(_observe, HookTakesMore, options, Card(160_000))
+    ((_, failure),) = ranks(1).outcomes(observe_on_card, HookTakesMore, options, Card(160_000))
     assert "OutOfMemoryError: No room for 90000 bytes" in failure
 
 
 def test_a_model_larger_than_both_tiers_is_refused_before_training(ranks):
     options = CHUNKS | {"host_memory": 50_000, "device_memory": 60_000}
-    ((_, failure),) = ranks(1).outcomes(_observe, Deep, options, Card(100_000))
+    ((_, failure),) = ranks(1).outcomes(observe_on_card, Deep, options, Card(100_000))
     assert "needs 163.8 kB of host memory" in failure and "The devices can take only 60.0 kB" in failure
 
 
@@ -218,7 +158,7 @@ def _on_a_full_host(*args, **kwargs):
             real(self)
 
     with patch.object(strategy.Zero3Strategy, "teardown", teardown):
-        return _observe(*args, **kwargs)[0]
+        return observe_on_card(*args, **kwargs)[0]
 
 
 def test_what_the_host_cannot_take_at_teardown_stays_readable(ranks):
@@ -248,7 +188,7 @@ def _fetches_by_step(capacity):
     counter = CountsFetches()
     settings = {"accumulate_grad_batches": 3, "limit_val_batches": 0, "max_epochs": 1, "callbacks": [counter]}
     with patch.object(Plane, "_copy", copy):
-        _observe(Accumulates, CHUNKS, Card(capacity), **settings)
+        observe_on_card(Accumulates, CHUNKS, Card(capacity), **settings)
     return [max(counts.values()) for counts in counter.counts[:3]]
 
 
@@ -337,7 +277,7 @@ def _guarded(main, **settings):
 def _small_window(*args, **kwargs):
     """A real card's window is too small to hide what the plan has overlooked."""
     with patch.object(planner, "WINDOW_BYTES", 0):
-        return _observe(*args, **kwargs)[1]
+        return observe_on_card(*args, **kwargs)[1]
 
 
 class WakesLayers(Deep):
@@ -364,5 +304,7 @@ class SuddenlyNeedsMore(Deep):
 
 
 def test_what_cannot_be_retried_says_what_was_held_and_what_to_set(ranks):
-    ((_, failure),) = ranks(1).outcomes(_observe, SuddenlyNeedsMore, CHUNKS, Card(100_000), num_sanity_val_steps=0)
+    ((_, failure),) = ranks(1).outcomes(
+        observe_on_card, SuddenlyNeedsMore, CHUNKS, Card(100_000), num_sanity_val_steps=0
+    )
     assert "No room for 40000 bytes" in failure and "was holding" in failure and "set `device_memory`" in failure

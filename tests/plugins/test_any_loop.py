@@ -13,7 +13,7 @@ from lightning.pytorch.utilities import grad_norm
 from torch import nn
 from torch.utils.data import DataLoader
 
-from tests.oracle import (
+from tests.support.oracle import (
     CROWDED,
     NO_WRAPPER,
     STARVED,

@@ -12,8 +12,19 @@ from torch.nn.utils import parameters_to_vector, parametrizations, parametrize, 
 from torch.utils.checkpoint import checkpoint
 
 from lightning_zero3 import Zero3Strategy, gathered
-from tests.oracle import CROWDED, ON_DEVICE, STARVED, WIDTH, Program, assert_matches_ddp, block, indices, observe, see
-from tests.ranks import needs_gpu
+from tests.support.oracle import (
+    CROWDED,
+    ON_DEVICE,
+    STARVED,
+    WIDTH,
+    Program,
+    assert_matches_ddp,
+    block,
+    indices,
+    observe,
+    see,
+)
+from tests.support.ranks import needs_gpu
 
 MODELS = []
 
@@ -317,7 +328,7 @@ class TritonGain(Program):
         self.gain = nn.Parameter(torch.rand(WIDTH) + 0.5)
 
     def forward(self, inputs):
-        from tests.plugins.triton_gain import Gain
+        from tests.support.triton_gain import Gain
 
         return Gain.apply(self.net(inputs), self.gain)
 

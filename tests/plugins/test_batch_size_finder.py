@@ -9,9 +9,9 @@ from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.utils.data import DataLoader
 
-from tests.oracle import CROWDED, DDP, OFFLOADED, WIDTH, Program, assert_same, observe, see
-from tests.planning.gauges import RestlessCard, planning_on
-from tests.ranks import needs_gpu
+from tests.support.cards import RestlessCard, planning_on
+from tests.support.oracle import CROWDED, DDP, OFFLOADED, WIDTH, Program, assert_same, observe, see
+from tests.support.ranks import needs_gpu
 
 MOST_ROWS = 11
 

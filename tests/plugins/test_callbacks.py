@@ -10,26 +10,23 @@ import torch
 import torchmetrics
 from lightning.pytorch import callbacks, profilers
 from lightning.pytorch.core import hooks
-from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import grad_norm, measure_flops
 from lightning.pytorch.utilities.model_summary import ModelSummary
 from torch import nn
 from torch.utils.data import DataLoader
 
-from tests.oracle import CROWDED, OFFLOADED, ON_DEVICE, WIDTH, Program, assert_matches_ddp, block, observe, see
-
-
-class Seeing(Logger):
-    """What takes time differs from run to run."""
-
-    name, version = "seeing", 0
-
-    def log_hyperparams(self, *_):
-        pass
-
-    def log_metrics(self, metrics, step):
-        for name, value in sorted(metrics.items()):
-            see(f"{name} at {step}", None if name.endswith(("_per_sec", "time", "mfu")) else float(value))
+from tests.support.oracle import (
+    CROWDED,
+    OFFLOADED,
+    ON_DEVICE,
+    WIDTH,
+    Program,
+    Seeing,
+    assert_matches_ddp,
+    block,
+    observe,
+    see,
+)
 
 
 class Backboned(Program):

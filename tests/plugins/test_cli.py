@@ -3,15 +3,14 @@
 import contextlib
 import inspect
 import io
-import sys
 from datetime import timedelta
 from importlib import import_module
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 
 from lightning_zero3 import Zero3Strategy
+from tests.support.commands import cli
 
 NAMESPACES = [("lightning.pytorch", "lightning_zero3"), ("pytorch_lightning", "lightning_zero3.pytorch_lightning")]
 CLEAN = "offload_optimizer: cpu\nhost_memory: 40000000000\ndevice_memory: 42949672960\nauto_lr_find: false"
@@ -21,12 +20,6 @@ TYPED = "offload_optimizer: CPU  # typed\nhost_memory: 4e10\ndevice_memory: 40 G
 def config(package, arguments):
     lines = "".join(f"      {line}\n" for line in arguments.splitlines())
     return f"trainer:\n  strategy:\n    class_path: {package}.Zero3Strategy\n    init_args:\n{lines}"
-
-
-def cli(namespace, *arguments, run=False):
-    model = import_module(f"{namespace}.demos.boring_classes").BoringModel
-    with patch.object(sys, "argv", ["train.py", *map(str, arguments)]):
-        return import_module(f"{namespace}.cli").LightningCLI(model, run=run, seed_everything_default=False)
 
 
 def printed(namespace, *arguments, run=False):

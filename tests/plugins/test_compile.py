@@ -19,10 +19,10 @@ from torch.utils.checkpoint import checkpoint
 from lightning_zero3.partition.partitioner import Partitioner
 from lightning_zero3.partition.source import Private
 from lightning_zero3.partition.tensor import ShardedTensor, become, on_host
-from tests.oracle import CROWDED, DDP, ON_DEVICE, STARVED, WIDTH, Program, assert_same, indices, observe, see
-from tests.planning.gauges import Card, planning_on
-from tests.plugins.test_hugging_face import Transformer
-from tests.ranks import DEVICE, needs_gpu
+from tests.support.cards import Card, planning_on
+from tests.support.hugging_face import Transformer
+from tests.support.oracle import CROWDED, DDP, ON_DEVICE, STARVED, WIDTH, Program, assert_same, indices, observe, see
+from tests.support.ranks import DEVICE, needs_gpu
 
 AOT = {"backend": "aot_eager", "fullgraph": True}
 INDUCTOR = {"fullgraph": True}
@@ -178,7 +178,7 @@ class TritonGain(Compilable, Program):
         self.gain = nn.Parameter(torch.rand(WIDTH) + 0.5)
 
     def forward(self, inputs):
-        from tests.plugins.triton_gain import Gain
+        from tests.support.triton_gain import Gain
 
         def scale(rows):
             return Gain.apply(rows, self.gain)

@@ -6,78 +6,25 @@ import io
 import sys
 from functools import partial
 from importlib import import_module
-from pathlib import Path
 from unittest.mock import patch
 
-import lightning as L
 import pytest
 import torch
-from lightning.fabric.accelerators import CUDAAccelerator
 from lightning.fabric.plugins import MixedPrecision
-from lightning.fabric.strategies import DDPStrategy
 from torch import nn
-from torch.utils.data import DataLoader
 
-from lightning_zero3 import Zero3FabricStrategy
-from tests import oracle
-from tests.oracle import CROWDED, DDP, OFFLOADED, ON_DEVICE, WIDTH, assert_same, block, common_folder, see
-from tests.planning.gauges import RestlessCard, planning_on
-from tests.ranks import DEVICE, ON_GPU
+from tests.support.cards import RestlessCard, planning_on
+from tests.support.fabric import adamw, batches, observe, train
+from tests.support.oracle import CROWDED, DDP, OFFLOADED, ON_DEVICE, WIDTH, assert_same, block, see
+from tests.support.ranks import DEVICE
 
 ON_DISK = {"offload_parameters": "nvme", "offload_optimizer": "nvme", "nvme_path": "/var/tmp"}
-
-
-class SharedCard(CUDAAccelerator):
-    parse_devices = staticmethod(int)
-    get_parallel_devices = staticmethod(lambda count: [DEVICE] * count)
-
-
-def observe(main, options, **settings):
-    """`main` gets a function that launches a Fabric, and a folder."""
-    oracle._seen.clear()
-    made = []
-
-    def launch(options=options):
-        strategy = DDPStrategy() if options is DDP else Zero3FabricStrategy(**options)
-        devices, accelerator = torch.distributed.get_world_size(), SharedCard() if ON_GPU else "cpu"
-        made.append(fabric := L.Fabric(accelerator=accelerator, strategy=strategy, devices=devices, **settings))
-        fabric.launch()
-        L.seed_everything(0, verbose=False)
-        return fabric
-
-    with common_folder() as folder:
-        main(launch, Path(folder))
-        for fabric in made:
-            fabric.strategy.teardown()
-    return list(oracle._seen)
 
 
 def assert_matches_ddp(pool, main, *all_options, tolerance=1e-5, **settings):
     wanted = pool.run(observe, main, DDP, **settings)
     for options in all_options:
         assert_same(wanted, pool.run(observe, main, options, **settings), tolerance)
-
-
-def adamw(model):
-    return torch.optim.AdamW(model.parameters(), 0.02, eps=1e-2)
-
-
-def batches(fabric):
-    data = torch.randn(16 * fabric.world_size, WIDTH, generator=torch.Generator().manual_seed(1))
-    return fabric.setup_dataloaders(DataLoader(data, batch_size=4))
-
-
-def train(fabric, model, optimizer, **clipping):
-    for index, inputs in enumerate(batches(fabric)):
-        with fabric.no_backward_sync(model, enabled=index % 2 == 0):
-            fabric.backward(loss := (model(inputs) - inputs.flip(1)).square().mean())
-        see("loss", loss)
-        if index % 2:
-            see("norm", fabric.clip_gradients(model, optimizer, **clipping) if clipping else None)
-            optimizer.step()
-            optimizer.zero_grad()
-    for name, value in model.state_dict().items():
-        see(name, value)
 
 
 def _ordinary(launch, _):

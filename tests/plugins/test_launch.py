@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from tests.ranks import free_port
+from tests.support.ranks import free_port
 
 SCRIPT = """
 import importlib, os, pickle, sys, time, torch

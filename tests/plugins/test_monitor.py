@@ -14,9 +14,8 @@ from lightning_zero3.optim.update import Update
 from lightning_zero3.plugins import monitor
 from lightning_zero3.storage.streams import Streams
 from lightning_zero3.storage.volume import Volume
-from tests.oracle import DDP, OFFLOADED, ON_DEVICE, STARVED, Program, observe, see
-from tests.plugins.test_callbacks import Seeing
-from tests.ranks import needs_gpu
+from tests.support.oracle import DDP, OFFLOADED, ON_DEVICE, STARVED, Program, Seeing, observe, see
+from tests.support.ranks import needs_gpu
 
 DELAY_S = 0.03
 ONE_CHUNK = OFFLOADED | {"update_route": "cpu"}

@@ -12,10 +12,10 @@ from torch.utils.data import DataLoader
 
 from lightning_zero3.plugins import strategy
 from lightning_zero3.storage.volume import Volume
-from tests.optim.test_optimizers import OPTIMIZERS, fit
-from tests.oracle import OFFLOADED, Program, assert_matches_ddp, assert_same, make_trainer, observe, see
-from tests.planning.gauges import Card, RestlessCard
-from tests.planning.test_planner import ALL_BYTES, Deep, HookTakesMore, planes, run
+from tests.support.cards import Card, RestlessCard
+from tests.support.optimizers import OPTIMIZERS, fit
+from tests.support.oracle import OFFLOADED, Program, assert_matches_ddp, assert_same, make_trainer, observe, see
+from tests.support.planning import ALL_BYTES, Deep, HookTakesMore, planes, run
 
 FOLDER = tempfile.gettempdir()
 ON_DISK = {"offload_parameters": "nvme", "offload_optimizer": "nvme", "nvme_path": FOLDER, "chunk_size": 512}

@@ -9,8 +9,8 @@ from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.plugins import DoublePrecision, HalfPrecision, MixedPrecision, Precision
 
 from lightning_zero3 import Zero3Precision, Zero3Strategy
-from tests.oracle import CROWDED, ON_DEVICE, Program, assert_matches_ddp, see
-from tests.ranks import DEVICE
+from tests.support.oracle import CROWDED, ON_DEVICE, Program, assert_matches_ddp, see
+from tests.support.ranks import DEVICE
 
 
 class ShowsDtypes(Program):

@@ -12,9 +12,9 @@ from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from tests.oracle import make_trainer, random_delays
-from tests.planning.gauges import RestlessCard, planning_on
-from tests.ranks import DEVICE
+from tests.support.cards import RestlessCard, planning_on
+from tests.support.oracle import make_trainer, random_delays
+from tests.support.ranks import DEVICE
 
 BATCHES = 6
 OPTIMIZERS = [

@@ -18,8 +18,8 @@ from torch.utils.data import DataLoader, WeightedRandomSampler
 
 from lightning_zero3 import Zero3Precision
 from lightning_zero3.plugins import range_test, rate_finder
-from tests.oracle import DDP, OFFLOADED, WIDTH, Program, assert_matches_ddp, assert_same, observe, see
-from tests.ranks import DEVICE
+from tests.support.oracle import DDP, OFFLOADED, WIDTH, Program, assert_matches_ddp, assert_same, observe, see
+from tests.support.ranks import DEVICE
 
 ON_DISK = {"offload_parameters": "nvme", "offload_optimizer": "nvme"}
 AUTO = {"auto_lr_find": True}

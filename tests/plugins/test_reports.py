@@ -5,7 +5,7 @@ import torch
 from reports import reused_and_unused, tiny_parameters
 
 from lightning_zero3.ops.native import NativeKernels
-from tests.oracle import CROWDED, DDP, ON_DEVICE, STARVED, assert_matches_ddp, assert_same, observe, see
+from tests.support.oracle import CROWDED, DDP, ON_DEVICE, STARVED, assert_matches_ddp, assert_same, observe, see
 
 
 def changing_order(trainer):

@@ -17,7 +17,7 @@ from lightning_zero3.ops.files import PlainQueue
 from lightning_zero3.storage import machine, volume
 from lightning_zero3.storage.disk import Disk
 from lightning_zero3.storage.staging import copy
-from tests.ranks import DEVICE
+from tests.support.ranks import DEVICE
 
 
 @pytest.fixture(params=["direct", "direct, three folders", "refused O_DIRECT", "no native queue"])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lightning_zero3.storage import host
-from tests.ranks import needs_gpu
+from tests.support.ranks import needs_gpu
 
 
 def is_mapped(address):

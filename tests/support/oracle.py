@@ -10,6 +10,7 @@ from unittest.mock import patch
 import lightning as L
 import torch
 from lightning.pytorch.accelerators import CUDAAccelerator
+from lightning.pytorch.loggers import Logger
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.utils.data import DataLoader
@@ -18,7 +19,7 @@ from lightning_zero3 import Zero3Strategy
 from lightning_zero3.storage.conveyor import Conveyor
 from lightning_zero3.storage.streams import Streams
 from lightning_zero3.storage.worker import Worker
-from tests.ranks import DEVICE, ON_GPU
+from tests.support.ranks import DEVICE, ON_GPU
 
 WIDTH = 6
 STARVED = {"chunk_size": 256, "device_memory": 0}  # A chunk for each parameter, and no cache.
@@ -198,3 +199,20 @@ def assert_matches_ddp(pool, main, *all_options, tolerance=1e-5, delays=False, *
     for options in all_options or [{}]:
         assert_same(wanted, pool.run(observe, main, options, delays, **settings), tolerance)
     return wanted
+
+
+class Seeing(Logger):
+    """What takes time differs from run to run."""
+
+    name, version = "seeing", 0
+
+    def log_hyperparams(self, *_):
+        pass
+
+    def log_metrics(self, metrics, step):
+        for name, value in sorted(metrics.items()):
+            see(f"{name} at {step}", None if name.endswith(("_per_sec", "time", "mfu")) else float(value))
+
+
+def assert_equal(got, wanted):
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0)

@@ -19,7 +19,9 @@ DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["lightning", "lightning_zero3.plugins.strategy", "torch._dynamo", "tests.ranks"])
+_context.set_forkserver_preload(
+    ["lightning", "lightning_zero3.plugins.strategy", "torch._dynamo", "tests.support.ranks"]
+)
 
 
 def free_port():

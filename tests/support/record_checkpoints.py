@@ -1,6 +1,6 @@
 """Has the real DeepSpeed write checkpoints under Lightning, on the CPU, as fixtures.
 
-    DS_ACCELERATOR=cpu python -m tests.compat.record_checkpoints --out tests/compat/fixtures
+    DS_ACCELERATOR=cpu python -m tests.support.record_checkpoints --out tests/compat/fixtures
 
 Each case becomes one zip: the checkpoint after `STEPS` steps, and `expected.pt` with what DeepSpeed's own converter
 makes of that and of the checkpoint one step later.
@@ -17,7 +17,7 @@ import lightning as L
 import torch
 from torch import nn
 
-from tests.ranks import Ranks
+from tests.support.ranks import Ranks
 
 STEPS, BATCH, ROWS = 3, 4, 11
 SETTINGS = {"max_epochs": STEPS + 1, "reload_dataloaders_every_n_epochs": 1, "use_distributed_sampler": False}
@@ -130,4 +130,4 @@ def main():
 
 
 if __name__ == "__main__":
-    import_module("tests.compat.record_checkpoints").main()  # So that the ranks can unpickle its functions.
+    import_module("tests.support.record_checkpoints").main()  # So that the ranks can unpickle its functions.

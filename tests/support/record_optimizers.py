@@ -1,7 +1,7 @@
 """Records the real DeepSpeed's optimizers and schedulers, as fixtures. The tests run ours through the same functions.
 
-    DS_ACCELERATOR=cpu python tests/compat/record_optimizers.py --device cpu --out tests/compat/fixtures
-    python tests/compat/record_optimizers.py --device cuda --out tests/compat/fixtures
+    DS_ACCELERATOR=cpu python tests/support/record_optimizers.py --device cpu --out tests/compat/fixtures
+    python tests/support/record_optimizers.py --device cuda --out tests/compat/fixtures
 
 Each class has a process of its own, so that DeepSpeed compiles their ops side by side.
 """
