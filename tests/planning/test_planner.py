@@ -23,6 +23,8 @@ from tests.support.planning import (
     WEIGHT_BYTES,
     Deep,
     HookTakesMore,
+    TenSteps,
+    assert_moved_both_ways,
     observe_on_card,
     planes,
     run,
@@ -223,7 +225,7 @@ def test_evaluation_caches_all_weights_that_fit(ranks):
     assert ranks(1).run(_cached_while_validating) == [{"cached weights": WEIGHT_BYTES}]
 
 
-class Shallow(Deep):
+class Shallow(TenSteps):
     def setup(self, stage):
         self.net = self.net[:10]
 
@@ -238,7 +240,8 @@ class Mixed(Program):
 @pytest.mark.parametrize("options", [{}, {"fetch": "all_gather"}, {"update_route": "streamed"}], ids=str)
 def test_planes_may_move_at_any_moment(ranks, size, options):
     settings = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.3, "delays": True}
-    run(ranks(size), Shallow, 50_000, options, RestlessCard, **settings)
+    usages, *_ = run(ranks(size), Shallow, 50_000, options, RestlessCard, **settings)
+    assert_moved_both_ways(usages, "device", "host", ranks=size)
 
 
 def test_the_guard_leaves_autocast_alone_in_inference_mode(ranks):

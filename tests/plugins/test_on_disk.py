@@ -15,7 +15,7 @@ from lightning_zero3.storage.volume import Volume
 from tests.support.cards import Card, RestlessCard
 from tests.support.optimizers import OPTIMIZERS, fit
 from tests.support.oracle import OFFLOADED, Program, assert_matches_ddp, assert_same, make_trainer, observe, see
-from tests.support.planning import ALL_BYTES, Deep, HookTakesMore, planes, run
+from tests.support.planning import ALL_BYTES, Deep, HookTakesMore, TenSteps, assert_moved_both_ways, planes, run
 
 FOLDER = tempfile.gettempdir()
 ON_DISK = {"offload_parameters": "nvme", "offload_optimizer": "nvme", "nvme_path": FOLDER, "chunk_size": 512}
@@ -101,7 +101,8 @@ def test_the_device_gives_back_to_disk_when_the_host_is_full(ranks, size):
 
 
 def test_planes_may_move_among_three_tiers_at_any_moment(ranks):
-    run(ranks(1), Deep, 200_000, spilling(30_000), RestlessCard, accumulate_grad_batches=2)
+    usages, *_ = run(ranks(1), TenSteps, 200_000, spilling(30_000), RestlessCard, accumulate_grad_batches=2)
+    assert_moved_both_ways(usages, "device", "host", "disk")
 
 
 def _folder_told(root, variable):

@@ -3,6 +3,7 @@
 import os
 import random
 from contextlib import contextmanager
+from functools import cached_property
 from unittest.mock import patch
 
 import torch
@@ -46,9 +47,10 @@ class Card:
 class RestlessCard(Card):
     """Other programs come and go all the time, differently on each rank, so planes move at any moment."""
 
-    def __init__(self, capacity):
-        super().__init__(capacity)
-        self.rng = random.Random(int(os.environ.get("RANK", 0)))
+    @cached_property
+    def rng(self):
+        """Seeded at first use, since the card may be made before it is sent to the ranks."""
+        return random.Random(int(os.environ.get("RANK", 0)))
 
     def read(self):
         if self.planner is None:

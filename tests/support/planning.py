@@ -1,6 +1,7 @@
 """Trains a deep model on a stand-in card, and records where its planes were."""
 
 from collections import Counter
+from itertools import pairwise
 from unittest.mock import patch
 
 import torch
@@ -58,6 +59,14 @@ class Deep(Program):
         return DataLoader([torch.ones(1, WIDTH)] * self.trainer.world_size, None)
 
 
+class TenSteps(Deep):
+    """Of two batches each. A restless card leaves room at about every second step, so some step is sure to find it."""
+
+    @property
+    def rows(self):
+        return [2] * (20 // self.trainer.world_size)
+
+
 class HookTakesMore(Deep):
     def on_train_batch_start(self, _, index):
         see("drawn", self.occupy(90_000 if index == 3 else 0))
@@ -82,3 +91,13 @@ def run(pool, program, capacity, options=(), card=Card, **settings):
 
 def planes(usage, tier):
     return sum(usage[tier][role.value] for role in Role if role is not Role.SPARE)
+
+
+def assert_moved_both_ways(usages, *tiers, ranks=1):
+    """Each tier both gained and lost planes between the batches of `TenSteps`."""
+    usages = usages[1:]  # The first step has made the last plane, so any change from here on is a move.
+    copies = {"device": ranks}  # The device's figure is one rank's; the host's is the whole node's.
+    assert len({sum(copies.get(tier, 1) * planes(usage, tier) for tier in usage) for usage in usages}) == 1
+    for tier in tiers:
+        changes = [planes(after, tier) - planes(before, tier) for before, after in pairwise(usages)]
+        assert min(changes) < 0 < max(changes), f"{tier}: {changes}"
