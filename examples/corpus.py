@@ -1,12 +1,13 @@
 """Text for the examples: the user's own file, or what ships with Python."""
 
-import codecs
 import csv
 import importlib
 import inspect
 import io
 from pathlib import Path
 from pydoc_data.topics import topics
+
+import webencodings
 
 DOCUMENTED_MODULES = ("argparse", "decimal", "logging", "tarfile", "threading")
 
@@ -32,14 +33,14 @@ def docstrings_by_module() -> list[tuple[str, str]]:
 
 
 def read_text(path: Path) -> str:
+    """Reads UTF-8, or the UTF-16 that a BOM announces. Every kind of line end becomes a line feed."""
     try:
-        content = path.read_bytes()
-        is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return io.TextIOWrapper(io.BytesIO(content), "utf-16" if is_utf16 else "utf-8-sig").read()
+        text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")
     except OSError as error:
         raise CorpusError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
         raise CorpusError(f"{path} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from None
+    return io.StringIO(text, newline=None).read()
 
 
 def read_columns(path: Path, *names: str) -> list[tuple[str, ...]]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from corpus import CorpusError, docstrings_by_module, python_reference, read_columns
+from corpus import CorpusError, docstrings_by_module, python_reference, read_columns, read_text
 
 from tests.support import oracle
 
@@ -81,6 +81,32 @@ def test_the_classifier_finds_its_rate_on_three_ranks_and_trains_as_if_given_it(
 
 def test_python_ships_enough_text():
     assert len(python_reference()) > 100_000 and len(docstrings_by_module()) > 100
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("bom", "encoding"), [("", "utf-8"), ("\ufeff", "utf-8"), ("\ufeff", "utf-16-le"), ("\ufeff", "utf-16-be")]
+)
+def test_text_however_it_was_saved(tmp_path, bom, encoding, line_end):
+    text = "Café\n\n日本語 🙂\n"
+    (path := tmp_path / "a.txt").write_text(bom + text, encoding, newline=line_end)
+    assert read_text(path) == text
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("Café closed".encode("cp1252"), r"a.txt is not UTF-8 text \(see byte 3\)"),
+        ("Café".encode()[:-1], "a.txt is not UTF-8"),
+        ("Café".encode("utf-16")[:-1], "a.txt is not UTF-8"),
+        (None, "Cannot read .*a.txt: No such file"),
+    ],
+)
+def test_text_that_cannot_be_read_names_the_cause(tmp_path, content, cause):
+    if content is not None:
+        (tmp_path / "a.txt").write_bytes(content)
+    with pytest.raises(CorpusError, match=cause):
+        read_text(tmp_path / "a.txt")
 
 
 @pytest.mark.parametrize(

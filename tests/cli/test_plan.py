@@ -140,13 +140,18 @@ def test_a_cpu_that_was_not_measured_gets_no_step_time(plan):
     assert result["fits"] and result["step"] is None and "--measure" in result["assumptions"][-1]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "utf-32-le"])
 def test_files_are_read_as_people_save_them(plan, tmp_path, encoding):
     def planned(encoding):
         saved(tmp_path / "config.json", llama(256, 512, 2, 4), encoding)
         return plan(tmp_path, "--machine", saved(tmp_path / "h100.json", H100, encoding))
 
     assert planned(encoding) == planned("utf-8")
+
+
+def test_a_file_in_another_encoding_is_refused(refusal, tmp_path):
+    (tmp_path / "machine.json").write_text('{"gpu": "Für"}', "cp1252")
+    assert "'utf-8' codec can't decode byte 0xfc" in refusal("1B", "--machine", tmp_path / "machine.json")
 
 
 @pytest.mark.parametrize(
