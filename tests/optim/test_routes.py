@@ -65,6 +65,7 @@ def test_all_routes_give_the_same_bits(ranks, name, precision):
 @pytest.mark.parametrize(("size", "nodes"), [(2, 1), (2, 2)])
 def test_several_ranks_share_their_backlogs(ranks, size, nodes):
     results = ranks(size, nodes).run(_in_small_tiles, "adam with l2", OFFLOADED)
+    assert [used for _, used in results] == [(True, True)] * size
     assert_same(ranks(size, nodes).run(observe, partial(fit, "adam with l2"), DDP), [seen for seen, _ in results])
 
 
