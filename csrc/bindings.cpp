@@ -55,12 +55,8 @@ T* at(uintptr_t address) {
 
 using Addresses = std::array<uintptr_t, 2 + kMostStates>;  // Of the weight, the rest of the master, and the state.
 using Numbers = std::array<float, 4 + kMostConstants>;      // As `Step.numbers` in ops/rules.py.
-// What is read, where the results go, the weight's dtype, the gradient and its dtype, the length, and the step.
-using Update = std::tuple<Addresses, Addresses, Dtype, uintptr_t, Dtype, int64_t, Rule, Numbers>;
-
-Trained trained_at(const Addresses& a, Dtype dtype) {
-  return {{at<void>(a[0]), at<void>(a[1]), dtype}, {at<float>(a[2]), at<float>(a[3]), at<float>(a[4])}};
-}
+// The tensors, whether to store the state, the weight's dtype, the gradient and its dtype, the length, and the step.
+using Update = std::tuple<Addresses, bool, Dtype, uintptr_t, Dtype, int64_t, Rule, Numbers>;
 
 class Runner {
  public:
@@ -75,12 +71,13 @@ class Runner {
   void update(const std::vector<Update>& updates) {
     std::vector<UpdateArgs> args;
     std::vector<std::tuple<size_t, int64_t, int64_t>> blocks;
-    for (const auto& [from, into, weight_dtype, grad, grad_dtype, numel, rule, n] : updates) {
+    for (const auto& [a, stores_state, weight_dtype, grad, grad_dtype, numel, rule, n] : updates) {
       for (int64_t begin = 0; begin < numel; begin += kBlockNumel) {
         blocks.emplace_back(args.size(), begin, std::min(numel, begin + kBlockNumel));
       }
-      args.push_back({trained_at(from, weight_dtype),
-                      trained_at(into, weight_dtype),
+      args.push_back({{at<void>(a[0]), at<void>(a[1]), weight_dtype},
+                      {at<float>(a[2]), at<float>(a[3]), at<float>(a[4])},
+                      stores_state,
                       {at<void>(grad), grad_dtype},
                       {rule, n[0], n[1], n[2], n[3], {n[4], n[5], n[6], n[7], n[8], n[9]}}});
     }

@@ -80,30 +80,30 @@ void prefetch(const void* data, int64_t i) {
 template <class Lanes, Rule kRule, Dtype kWeight, Dtype kGrad>
 void update_loop(const UpdateArgs args, int64_t begin, int64_t end) {
   const Step step = args.step;
-  const bool has_master = args.from.master.weight != nullptr;
+  const bool has_master = args.master.weight != nullptr;
   for (int64_t i = begin; i < end; i += Lanes::kWidth) {
     if constexpr (Lanes::kWidth > 1) {
-      if (has_master) prefetch<kWeight>(args.from.master.weight, i);
-      if (has_master && kWeight == Dtype::kBFloat16) prefetch<kWeight>(args.from.master.rest, i);
-      if (has_master && kWeight == Dtype::kFloat16) prefetch<Dtype::kFloat32>(args.from.master.rest, i);
+      if (has_master) prefetch<kWeight>(args.master.weight, i);
+      if (has_master && kWeight == Dtype::kBFloat16) prefetch<kWeight>(args.master.rest, i);
+      if (has_master && kWeight == Dtype::kFloat16) prefetch<Dtype::kFloat32>(args.master.rest, i);
       prefetch<kGrad>(args.grad.data, i);
     }
-    const auto weight = has_master ? load_master<Lanes, kWeight>(args.from.master, i) : typename Lanes::Floats{};
+    const auto weight = has_master ? load_master<Lanes, kWeight>(args.master, i) : typename Lanes::Floats{};
     auto grad = Lanes::clamp(load_input<Lanes, kGrad>(args.grad, i) * step.grad_scale, step.grad_bound);
     if (step.l2 != 0) grad += weight * step.l2;
     typename Lanes::Floats state[kMostStates]{};
 #pragma GCC unroll 3
     for (int k = 0; k < kMostStates; ++k) {
-      if (args.from.state[k] == nullptr) continue;
-      if constexpr (Lanes::kWidth > 1) prefetch<Dtype::kFloat32>(args.from.state[k], i);
-      state[k] = Lanes::load(args.from.state[k] + i);
+      if (args.state[k] == nullptr) continue;
+      if constexpr (Lanes::kWidth > 1) prefetch<Dtype::kFloat32>(args.state[k], i);
+      state[k] = Lanes::load(args.state[k] + i);
     }
     const auto change = Rules<Lanes>::template apply<kRule>(grad, state, step.constants);
 #pragma GCC unroll 3
     for (int k = 0; k < kMostStates; ++k) {
-      if (args.into.state[k] != nullptr) Lanes::store(args.into.state[k] + i, state[k]);
+      if (args.stores_state && args.state[k] != nullptr) Lanes::store(args.state[k] + i, state[k]);
     }
-    if (has_master) store_master<Lanes, kWeight>(args.into.master, i, weight * step.shrink - change);
+    if (has_master) store_master<Lanes, kWeight>(args.master, i, weight * step.shrink - change);
   }
 }
 
@@ -129,7 +129,7 @@ int64_t tail_of(int64_t begin, int64_t end) { return end - (end - begin) % Wide:
 void update(const UpdateArgs& args, int64_t begin, int64_t end) {
   [[maybe_unused]] const FlushSubnormals flush;
   with_rule(args.step.rule, [&](auto rule) {
-    with_dtype(args.from.master.dtype, [&](auto weight) {
+    with_dtype(args.master.dtype, [&](auto weight) {
       with_dtype(args.grad.dtype, [&](auto grad) {
         constexpr Rule kRule = decltype(rule)::value;
         constexpr Dtype kWeight = decltype(weight)::value, kGrad = decltype(grad)::value;

@@ -32,14 +32,10 @@ struct Step {
   std::array<float, kMostConstants> constants;
 };
 
-struct Trained {
-  Master master;
-  std::array<float*, kMostStates> state;  // Null for what the optimizer does not keep.
-};
-
 struct UpdateArgs {
-  // The same memory, or none in common. What is null in `into` is not stored; a master may be null in both.
-  Trained from, into;
+  Master master;                          // Null if only the state is advanced.
+  std::array<float*, kMostStates> state;  // Null for what the optimizer does not keep.
+  bool stores_state;
   Input grad;
   Step step;
 };

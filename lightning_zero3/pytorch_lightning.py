@@ -14,8 +14,9 @@ from typing import Any
 __all__ = ["DeepSpeedStrategy", "Zero3FabricStrategy", "Zero3Monitor", "Zero3Precision", "Zero3Strategy"]
 
 # Each comes after those that it imports.
-_ADAPTERS = ["precision", "launching", "spelling", "checkpoint_files", "checkpoints", "requeue", "averaging", "tuning"]
-_ADAPTERS += ["range_test", "rewinding", "rate_finder", "strategy", "monitor", "fabric"]
+_ADAPTERS = ["lightning_private", "precision", "launching", "checkpoint_files", "checkpoints", "requeue", "averaging"]
+_ADAPTERS += ["finders.tuning", "finders.range_test", "finders.rewinding", "finders.rate_finder"]
+_ADAPTERS += ["strategy", "monitor", "fabric"]
 
 _redirections = {"lightning.pytorch": "pytorch_lightning", "lightning.fabric": "lightning_fabric"}
 
@@ -31,7 +32,7 @@ def _redirected_import(name: str, *args: Any) -> ModuleType:
 def _mirror(adapter: str, folder: str = "plugins") -> ModuleType:
     original = find_spec(f"lightning_zero3.{folder}.{adapter}")
     assert original is not None
-    spec = spec_from_file_location(f"{__name__}.{adapter}", original.origin)
+    spec = spec_from_file_location(f"{__name__}.{adapter.rpartition('.')[2]}", original.origin)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = module_from_spec(spec)
     vars(module)["__builtins__"] = vars(builtins) | {"__import__": _redirected_import}
@@ -40,9 +41,9 @@ def _mirror(adapter: str, folder: str = "plugins") -> ModuleType:
     return module
 
 
-_mirrors = {adapter: _mirror(adapter) for adapter in _ADAPTERS}
+_mirrors = {adapter.rpartition(".")[2]: _mirror(adapter) for adapter in _ADAPTERS}
 _mirrors["deepspeed_strategy"] = _mirror("deepspeed_strategy", "compat")
-globals().update(_mirrors)  # `lightning_zero3.pytorch_lightning.strategy` is how pickle and YAML name a class's home.
+globals().update(_mirrors)  # `lightning_zero3.pytorch_lightning.strategy` is how pickle and YAML name a class's module.
 DeepSpeedStrategy = _mirrors["deepspeed_strategy"].DeepSpeedStrategy
 Zero3FabricStrategy = _mirrors["fabric"].Zero3FabricStrategy
 Zero3Monitor = _mirrors["monitor"].Zero3Monitor

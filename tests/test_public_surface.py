@@ -126,21 +126,6 @@ PICKLED = {
     "compat.zero": "GatheredParameters Init",
     "ops.optimizers": " ".join(EXPORTS["ops"]),
 }
-# The private parts of a strategy object that is pickled before its run, as for spawned ranks.
-PICKLED_WITH_A_STRATEGY = {
-    "compat.config.factories": "Factory",
-    "compat.config.translation": "Offloads Translation",
-    "compat.run": "ConfiguredRun",
-    "partition.placement": "Fetch Options Route",
-    "plugins.checkpoint_files": "CheckpointFiles",
-    "plugins.checkpoints": "Checkpoints",
-    "plugins.engine": "Engine",
-    "plugins.rate_finder": "RateFinder",
-    "pytorch_lightning.checkpoint_files": "CheckpointFiles",
-    "pytorch_lightning.checkpoints": "Checkpoints",
-    "pytorch_lightning.rate_finder": "RateFinder",
-    "storage.tiers": "Tier",
-}
 
 
 def _module(path):
@@ -220,6 +205,6 @@ def test_commands_and_flags():
     assert found == {name: usage.split() for name, usage in COMMANDS.items()}
 
 
-@pytest.mark.parametrize(("path", "names"), (PICKLED | PICKLED_WITH_A_STRATEGY).items())
+@pytest.mark.parametrize(("path", "names"), PICKLED.items())
 def test_classes_that_pickles_name_still_import(path, names):
     assert [name for name in names.split() if not inspect.isclass(getattr(_module(path), name, None))] == []

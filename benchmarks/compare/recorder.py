@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.profiler import ProfilerActivity
 
 from benchmarks.compare.jobs import Job, Phase
-from lightning_zero3.plugins.options import read_size
+from lightning_zero3.engine.options import read_size
 
 
 class _Start:

@@ -5,19 +5,21 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-Meet = Callable[[str, Any], list[Any]]  # As `Team.meet`: takes what for and a value, and gives each rank's value.
+Exchange = Callable[
+    [str, Any], list[Any]
+]  # As `World.exchange`: takes what for and a value, and gives each rank's value.
 
 SAVING = "the saving of a checkpoint"
 _KINDS = (FileNotFoundError, OSError, pickle.UnpicklingError, ValueError, TypeError, KeyError, MemoryError)
 
 
 def alone(what: str, value: Any) -> list[Any]:
-    """The `Meet` of a process that has no peers."""
+    """The `Exchange` of a process that has no peers."""
     return [value]
 
 
 @contextmanager
-def failing_together(meet: Meet, what: str) -> Iterator[None]:
+def failing_together(exchange: Exchange, what: str) -> Iterator[None]:
     """If the block raises on any rank, raise the same kind of error on all. Collective, at the end of the block."""
     try:
         yield
@@ -25,9 +27,9 @@ def failing_together(meet: Meet, what: str) -> Iterator[None]:
         kind = next((kind for kind in _KINDS if isinstance(error, kind)), RuntimeError)
         number = error.errno if isinstance(error, OSError) else None
         with suppress(RuntimeError, TimeoutError):  # If the others are gone too, this error is still the one to show.
-            meet(what, (kind, number, str(error).removeprefix(f"[Errno {number}] ")))
+            exchange(what, (kind, number, str(error).removeprefix(f"[Errno {number}] ")))
         raise
-    for rank, failure in enumerate(meet(what, None)):
+    for rank, failure in enumerate(exchange(what, None)):
         if failure is not None:
             kind, number, cause = failure
             message = f"Rank {rank} failed in {what}: {cause}"

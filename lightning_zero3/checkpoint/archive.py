@@ -18,10 +18,10 @@ from torch import Tensor, nn
 
 from lightning_zero3 import torch_private
 from lightning_zero3.checkpoint.nesting import map_tensors
-from lightning_zero3.partition.plane import HOST
-from lightning_zero3.partition.source import Source
-from lightning_zero3.partition.tensor import ShardedTensor
-from lightning_zero3.partition.view import blank_like, is_whole, shown_in, values_of
+from lightning_zero3.storage.tiers import HOST
+from lightning_zero3.tensor.sharded import ShardedTensor
+from lightning_zero3.tensor.source import Source
+from lightning_zero3.tensor.view import blank_like, is_whole, shown_in, values_of
 
 _ALIGNMENT_BYTES = 64  # As `torch.save`: mapped tensors then start on a cache line.
 _WRITE_BYTES = 1 << 24
@@ -105,7 +105,7 @@ def with_plain_tensors(checkpoint: Any) -> Any:
         if not is_whole(tensor):
             return values_of(tensor, HOST).clone()
         if (storage := _ShardedStorage(tensor.zero3_source, tensor.dtype)) not in copies:
-            copies[storage] = storage.source.home.read(storage.dtype, HOST).clone()
+            copies[storage] = storage.source.backing.read(storage.dtype, HOST).clone()
         return shown_in(copies[storage], tensor)
 
     return map_tensors(plain, checkpoint)
@@ -113,7 +113,7 @@ def with_plain_tensors(checkpoint: Any) -> Any:
 
 def _bytes_of(storage: _Storage) -> Tensor:
     if isinstance(storage, _ShardedStorage):
-        values = storage.source.home.read(storage.dtype, HOST)
+        values = storage.source.backing.read(storage.dtype, HOST)
         return values.view(torch.uint8) if values.numel() else torch.empty(0, dtype=torch.uint8, device=HOST)
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).to(HOST)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from lightning_zero3.checkpoint.agreement import Meet, alone
+from lightning_zero3.checkpoint.agreement import Exchange, alone
 
 _log = logging.getLogger(__name__)
 
@@ -40,12 +40,12 @@ class Background:
             raise
 
 
-def meeting_on(group: Any) -> Meet:
+def exchanging_on(group: Any) -> Exchange:
     """For a thread that has the gloo `group` to itself. The group's timeout bounds each wait."""
 
-    def meet(what: str, value: Any) -> list[Any]:
+    def exchange(what: str, value: Any) -> list[Any]:
         values: list[Any] = [None] * dist.get_world_size(group)
         dist.all_gather_object(values, value, group)
         return values
 
-    return alone if group is None else meet
+    return alone if group is None else exchange

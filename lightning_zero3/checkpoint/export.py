@@ -17,10 +17,10 @@ from lightning_zero3.checkpoint.matching import listed
 from lightning_zero3.checkpoint.nesting import identity
 from lightning_zero3.checkpoint.pages import MappedPages
 from lightning_zero3.ops.master import REST_DTYPE, reconcile
-from lightning_zero3.partition.layout import Span
-from lightning_zero3.partition.tensor import ShardedTensor
-from lightning_zero3.partition.view import values_of
 from lightning_zero3.storage.tiers import TILE_NUMEL
+from lightning_zero3.tensor.layout import Span
+from lightning_zero3.tensor.sharded import ShardedTensor
+from lightning_zero3.tensor.view import values_of
 
 _CODES = {
     torch.float64: "F64",

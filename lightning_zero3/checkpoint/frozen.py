@@ -10,10 +10,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_zero3.checkpoint import extension, matching
+from lightning_zero3.model.parameter import binding_of
 from lightning_zero3.ops.master import Master
-from lightning_zero3.partition.layout import Span
-from lightning_zero3.partition.partitioner import binding_of
-from lightning_zero3.partition.plane import HOST
+from lightning_zero3.storage.tiers import HOST
+from lightning_zero3.tensor.layout import Span
 
 _SAMPLE_NUMEL = 8
 # The run that resumes may have another precision: a step of bf16, and the smallest step of fp16.
@@ -102,7 +102,7 @@ def _sample(parameter: Tensor) -> list[float]:
     middle = Span(parameter.numel() // 2, min(parameter.numel(), parameter.numel() // 2 + _SAMPLE_NUMEL))
     if (bound := binding_of(parameter)) and parameter.is_contiguous():  # Spares each save a read of the whole base.
         span = Span(bound.slot.span.start + middle.start, bound.slot.span.start + middle.stop)
-        parts = (plane.fetch(span, HOST).wait() for plane in bound.slot.chunk.planes)
+        parts = (bound.slot.chunk.store.reader.fetch(buffer, span, HOST).wait() for buffer in bound.slot.chunk.buffers)
         values = Master(*parts).value().to(parameter.dtype)
     else:
         values = parameter.detach().flatten()[middle.slice]

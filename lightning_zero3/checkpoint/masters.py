@@ -6,12 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from lightning_zero3.checkpoint.pages import MappedPages
+from lightning_zero3.model.parameter import binding_of
 from lightning_zero3.ops.master import REST_DTYPE, reconcile
-from lightning_zero3.partition.layout import Span
-from lightning_zero3.partition.partitioner import binding_of
-from lightning_zero3.partition.plane import HOST
-from lightning_zero3.partition.view import flat_in_order_of
-from lightning_zero3.storage.tiers import TILE_NUMEL
+from lightning_zero3.storage.tiers import HOST, TILE_NUMEL
+from lightning_zero3.tensor.layout import Span
+from lightning_zero3.tensor.view import flat_in_order_of
 
 
 def restore(module: nn.Module, masters: Mapping[str, Tensor]) -> None:
@@ -25,11 +24,11 @@ def restore(module: nn.Module, masters: Mapping[str, Tensor]) -> None:
         if bound is None or parameter.dtype not in REST_DTYPE:
             continue
         if master is not None and master.shape == parameter.shape:
-            weight = bound.home.read(parameter.dtype, HOST)
+            weight = bound.backing.read(parameter.dtype, HOST)
             bound.parameter.zero3_source.write(_reconciled(flat_in_order_of(parameter, master, torch.float32), weight))
             pages.release(master)
         elif not bound.slot.chunk.lacks_master:
-            bound.parameter.zero3_source.write(bound.home.read(parameter.dtype, HOST).float())
+            bound.parameter.zero3_source.write(bound.backing.read(parameter.dtype, HOST).float())
 
 
 def _reconciled(master: Tensor, weight: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_zero3.partition.tensor import ShardedTensor
+from lightning_zero3.tensor.sharded import ShardedTensor
 
 Place = tuple[Any, ...]  # The keys and indices that lead to a value.
 

@@ -16,12 +16,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lightning_zero3.checkpoint.nesting import map_tensors
-from lightning_zero3.partition.layout import Span, is_dense
-from lightning_zero3.partition.plane import HOST
-from lightning_zero3.partition.source import Home, Source
-from lightning_zero3.partition.tensor import wrap
-from lightning_zero3.partition.view import blank_like, flat_in_order_of
 from lightning_zero3.storage.host import trim_heap
+from lightning_zero3.storage.tiers import HOST
+from lightning_zero3.tensor.layout import Span, is_dense
+from lightning_zero3.tensor.sharded import wrap
+from lightning_zero3.tensor.source import Backing, Source
+from lightning_zero3.tensor.view import blank_like, flat_in_order_of
 
 _READ_AROUND_BYTES = 2 << 20  # A fault maps the neighbours too, up to a huge page.
 _IS_FILE_PAGE = np.uint64(1 << 61)  # In an entry of /proc/self/pagemap.
@@ -52,8 +52,8 @@ class MappedPages(TorchFunctionMode):
         """For a mapped tensor, one that copies its values out at each read and releases them. Else `value`."""
         if self._around(value) is None or value.ndim == 0 or not is_dense(value.shape, value.stride()):
             return value
-        home = _InMapping(flat_in_order_of(value, value), self)
-        return wrap(Source("a tensor of the checkpoint", value.numel(), home), blank_like(value), HOST)
+        backing = _InMapping(flat_in_order_of(value, value), self)
+        return wrap(Source("a tensor of the checkpoint", value.numel(), backing), blank_like(value), HOST)
 
     def lazy_state(self, saved: dict[str, Any]) -> dict[str, Any]:
         """An optimizer's state dict. What is nested deeper, such as LBFGS's history, would be kept, so is copied."""
@@ -88,7 +88,7 @@ class MappedPages(TorchFunctionMode):
         return next((around.overlap(span) for span in self._mappings if span.start <= start < span.stop), None)
 
 
-class _InMapping(Home):
+class _InMapping(Backing):
     copies_lazily = True
 
     def __init__(self, values: Tensor, pages: MappedPages) -> None:

@@ -16,9 +16,10 @@ from typing import Any
 import fsspec
 import torch
 
-from lightning_zero3.checkpoint import extension, files, pieces
-from lightning_zero3.checkpoint.agreement import Meet, alone, failing_together
+from lightning_zero3.checkpoint import extension, files
+from lightning_zero3.checkpoint.agreement import Exchange, alone, failing_together
 from lightning_zero3.checkpoint.nesting import map_tensors
+from lightning_zero3.checkpoint.sharded import pieces
 
 LOADING = "the loading of a checkpoint"
 _READ_BYTES = 1 << 22
@@ -27,18 +28,21 @@ _PICKLE_START = b"\x80"  # Of what `torch.save` wrote before it wrote zips.
 
 
 def load(
-    path: str | Path, weights_only: bool | None, meet: Meet = alone, restored: Collection[str] | None = TRAINERS_PARTS
+    path: str | Path,
+    weights_only: bool | None,
+    exchange: Exchange = alone,
+    restored: Collection[str] | None = TRAINERS_PARTS,
 ) -> dict[str, Any]:
     """Of a local checkpoint, the `restored` entries, or all for None, stay on disk until they are read. Collective.
 
     The rest may be kept, so it must not depend on the file.
     """
-    share = share_of_checks(path, meet)
-    with failing_together(meet, LOADING):
+    share = share_of_checks(path, exchange)
+    with failing_together(exchange, LOADING):
         folder = str(files.local_path(path) or path) if is_folder(path) else None
         index = path if folder is None else f"{folder}/{files.INDEX}"
         is_zip = verify(index, share)
-    with failing_together(meet, LOADING):
+    with failing_together(exchange, LOADING):
         checkpoint = _unpickle(index, weights_only, is_zip)
         restored = list(checkpoint) if restored is None else restored
         if is_zip and files.local_path(index) is not None:
@@ -54,7 +58,7 @@ def load(
                 checkpoint = pieces.assemble(checkpoint, folder, table, restored)
         elif extension.part(checkpoint, "shards"):
             raise ValueError(f"{path} is only the index of a sharded checkpoint. Give the path of its folder.")
-    with failing_together(meet, LOADING):  # Only now has every piece been checked, by one rank or another.
+    with failing_together(exchange, LOADING):  # Only now has every piece been checked, by one rank or another.
         _copy_extra_state(checkpoint)
     return checkpoint
 
@@ -78,10 +82,10 @@ def _damaged(path: object, cause: object) -> RuntimeError:
     )
 
 
-def share_of_checks(path: str | Path, meet: Meet) -> slice:
+def share_of_checks(path: str | Path, exchange: Exchange) -> slice:
     """Ranks that surely read the same bytes divide the work. On another machine, a path may be another copy."""
     own = (socket.gethostname(), str(files.local_path(path) or path)), uuid.uuid4().hex
-    everyones = meet(LOADING, own)
+    everyones = exchange(LOADING, own)
     alike = [theirs for theirs in everyones if theirs[0] == own[0]]
     return slice(alike.index(own), None, len(alike))
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_zero3.checkpoint import archive, files
-from lightning_zero3.checkpoint.agreement import SAVING, Meet, failing_together
+from lightning_zero3.checkpoint.agreement import SAVING, Exchange, failing_together
 
 
 class SingleSave:
@@ -22,9 +22,9 @@ class SingleSave:
         if self._contents is not None:
             self._contents.snapshot()
 
-    def write(self, path: str | Path, meet: Meet) -> None:
+    def write(self, path: str | Path, exchange: Exchange) -> None:
         """Collective. The file is written before any meeting, so a rank 0 that has failed alone can still save."""
-        with failing_together(meet, SAVING):
+        with failing_together(exchange, SAVING):
             if self._contents is not None:
                 with files.replacing(path) as file:
                     self._contents.write(file)

@@ -9,15 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lightning_zero3.cli.estimate.choices import OFFLOADS, PRECISIONS, STATES
+from lightning_zero3.cli.estimate.documents import read_json
+from lightning_zero3.cli.estimate.hardware import Hardware, hardware_of
+from lightning_zero3.cli.estimate.shape import Shape, shape_of_count
+from lightning_zero3.cli.survey.facts import machine_report
 from lightning_zero3.cli.text import is_count, print_lines, read_bytes, read_count, read_share
-from lightning_zero3.estimate.choices import OFFLOADS, PRECISIONS, STATES
-from lightning_zero3.estimate.documents import read_json
-from lightning_zero3.estimate.hardware import Hardware, hardware_of
-from lightning_zero3.estimate.shape import Shape, shape_of_count
-from lightning_zero3.survey.facts import machine_report
 
 if TYPE_CHECKING:
-    from lightning_zero3.estimate.training import Training
+    from lightning_zero3.cli.estimate.training import Training
 
 _DOES_NOT_FIT = 3
 _TOKENS, _SEQUENCE = 4096, 2048
@@ -74,13 +74,13 @@ def _shape(model: str) -> Shape:
         raise ValueError("The model is empty. Give a Hugging Face name, a folder, or a count such as 6.7B.")
     if is_count(model) and not os.path.exists(os.path.join(model, "config.json")):
         return shape_of_count(read_count("A parameter count, such as 6.7B,", model, _LEAST_NUMEL, _MOST_NUMEL))
-    from lightning_zero3.estimate.pretrained import shape_of_pretrained
+    from lightning_zero3.cli.estimate.pretrained import shape_of_pretrained
 
     return shape_of_pretrained(model)
 
 
 def _training(arguments: argparse.Namespace, shape: Shape) -> Training:
-    from lightning_zero3.estimate.training import Training
+    from lightning_zero3.cli.estimate.training import Training
 
     tokens, sequence = (
         None if text is None else read_count(name, text, 1, _MOST_TOKENS)
@@ -132,7 +132,7 @@ def _hardware(arguments: argparse.Namespace) -> tuple[Hardware, list[str]]:
         hardware = replace(hardware, disk_bytes=0)
     _check(hardware, arguments, source)
     if arguments.measure:
-        from lightning_zero3.survey.rates import measure
+        from lightning_zero3.cli.survey.rates import measure
 
         measure(report)
         hardware = replace(hardware, rates=report["rates"])

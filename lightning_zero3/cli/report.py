@@ -5,10 +5,10 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
+from lightning_zero3.cli.survey import RATES, noting
+from lightning_zero3.cli.survey.facts import Report, full_report
 from lightning_zero3.cli.text import format_rate, format_rows, print_lines
 from lightning_zero3.storage.tiers import format_bytes
-from lightning_zero3.survey import RATES, noting
-from lightning_zero3.survey.facts import Report, full_report
 
 _FALLBACK = "not available, so the optimizer uses slower torch operators"
 _LIMITS = ("locked_bytes", "address_space_bytes")
@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> None:
     report = full_report(None if arguments.nvme is None else Path(arguments.nvme).expanduser())
     if arguments.measure:
         with noting(report["problems"], "measuring"):
-            from lightning_zero3.survey.rates import measure
+            from lightning_zero3.cli.survey.rates import measure
 
             measure(report)
     if arguments.json:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from decimal import Decimal
 
-from lightning_zero3.survey import RATES
+from lightning_zero3.cli.survey import RATES
 
 _NUMBER = r"((?:\d{1,3}(?:,\d{3})+|\d{1,20}\.?\d{0,20}|\.\d{1,20})(?:e[+-]?\d{1,2})?)"
 _COUNT = re.compile(_NUMBER + r"\s*(k|m|b|g|t|million|billion|trillion|)")
@@ -36,7 +36,7 @@ def read_share(name: str, text: str) -> float:
 
 def read_bytes(name: str, text: str, may_be_zero: bool = False) -> int:
     """As the strategy reads a size, but a bare 80 is refused: it was not meant as bytes."""
-    from lightning_zero3.plugins.options import read_size
+    from lightning_zero3.engine.options import read_size
 
     nbytes = read_size(name, text)
     if not _LEAST_BYTES <= nbytes <= _MOST_BYTES and not (may_be_zero and nbytes == 0):

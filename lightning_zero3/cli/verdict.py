@@ -3,15 +3,15 @@
 from dataclasses import asdict
 from typing import Any
 
+from lightning_zero3.cli.estimate.hardware import Hardware
+from lightning_zero3.cli.estimate.memory import Memory, memory_of
+from lightning_zero3.cli.estimate.remedies import remedies_for
+from lightning_zero3.cli.estimate.shape import Shape
+from lightning_zero3.cli.estimate.timing import Timing, timing_of
+from lightning_zero3.cli.estimate.training import Training
+from lightning_zero3.cli.survey import RATES
 from lightning_zero3.cli.text import format_rate, format_rows
-from lightning_zero3.estimate.hardware import Hardware
-from lightning_zero3.estimate.memory import Memory, memory_of
-from lightning_zero3.estimate.remedies import remedies_for
-from lightning_zero3.estimate.shape import Shape
-from lightning_zero3.estimate.timing import Timing, timing_of
-from lightning_zero3.estimate.training import Training
 from lightning_zero3.storage.tiers import Role, Tier, format_bytes
-from lightning_zero3.survey import RATES
 
 Verdict = dict[str, Any]
 
@@ -70,7 +70,7 @@ def describe(verdict: Verdict) -> list[str]:
 
 
 def _tier(memory: Memory, tier: Tier, size_bytes: int, hardware: Hardware) -> dict[str, Any]:
-    parts = {role.value: memory.planes[tier][role] for role in Role}
+    parts = {role.value: memory.buffers[tier][role] for role in Role}
     if tier is (Tier.DEVICE if hardware.gpus else Tier.HOST):
         parts |= {"activations": memory.activation_bytes, "cached weights": memory.cache_bytes}
     rest = "data in transit" if tier is Tier.DEVICE else "the process and start-up"

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_zero3.partition.gradients import InAccumulator
-from lightning_zero3.partition.tensor import ShardedTensor
+from lightning_zero3.tensor.sharded import ShardedTensor
+from lightning_zero3.tensor.source import GradientBacking
 
 
 @dataclass(frozen=True)
@@ -44,15 +44,14 @@ class LossScaler:
         """Collective. Gradients in the accumulators only get a pending factor."""
         if id(optimizer.param_groups) in self._is_finite:
             return
-        homes, is_finite = [], True
+        backings, is_finite = [], True
         for grad in (parameter.grad for group in optimizer.param_groups for parameter in group["params"]):
-            if isinstance(grad, ShardedTensor) and isinstance(home := grad.zero3_source.home, InAccumulator):
-                homes.append(home)
+            if isinstance(grad, ShardedTensor) and isinstance(backing := grad.zero3_source.backing, GradientBacking):
+                backings.append(backing)
             elif grad is not None:
                 is_finite &= bool(grad.detach().div_(self._scale).to_dense().isfinite().all())
-        if homes:
-            accumulators = homes[0].accumulators
-            is_finite &= accumulators.unscale([home.slot for home in homes], 1 / self._scale)
+        if backings:
+            is_finite &= backings[0].unscale(backings, 1 / self._scale)
         self._is_finite[id(optimizer.param_groups)] = is_finite
 
     def step(self, optimizer: Optimizer, **kwargs: Any) -> Any:

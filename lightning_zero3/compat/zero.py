@@ -9,12 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lightning_zero3.partition.construction import building_team
-from lightning_zero3.partition.plane import HOST
-from lightning_zero3.partition.source import Home, Private
-from lightning_zero3.partition.team import Team
-from lightning_zero3.partition.tensor import ShardedTensor, become, wrap
-from lightning_zero3.partition.view import blank_like
+from lightning_zero3.distributed.world import World
+from lightning_zero3.model.construction import building_world
+from lightning_zero3.shards.store import InStore
+from lightning_zero3.storage.tiers import HOST
+from lightning_zero3.tensor.sharded import ShardedTensor, become, wrap
+from lightning_zero3.tensor.source import Backing, Private
+from lightning_zero3.tensor.view import blank_like
 
 __all__ = ["GatheredParameters", "Init", "register_external_parameter"]
 
@@ -62,7 +63,7 @@ class Init:
 
     def __enter__(self) -> None:
         self._outer_dtypes.append(torch.get_default_dtype())
-        if self._enabled and building_team() is None:
+        if self._enabled and building_world() is None:
             warnings.warn(
                 "`zero.Init` shards nothing here, so each rank builds the whole model, and it is sharded when the run "
                 "starts. If it is too large for that, build it in `configure_model` or under `trainer.init_module()`.",
@@ -120,9 +121,9 @@ class _Scratch(Private):
 
 @contextmanager
 def _written_by(rank: int, parameters: list[Tensor]) -> Iterator[None]:
-    stores = (p.zero3_source.home.store for p in parameters if isinstance(p, ShardedTensor))
-    team = next((store.team for store in stores if store is not None), None) or building_team()
-    _meet(team, f"`GatheredParameters` of {len(parameters)} parameter(s) for rank {rank}")
+    backings = (p.zero3_source.backing for p in parameters if isinstance(p, ShardedTensor))
+    world = next((each.store.world for each in backings if isinstance(each, InStore)), None) or building_world()
+    _exchange(world, f"`GatheredParameters` of {len(parameters)} parameter(s) for rank {rank}")
     with ExitStack() as stack:
         for parameter in parameters:
             if isinstance(parameter, ShardedTensor):
@@ -133,7 +134,7 @@ def _written_by(rank: int, parameters: list[Tensor]) -> Iterator[None]:
             raise RuntimeError("A parameter's shape cannot change in `GatheredParameters`. Assign a new parameter.")
         written = [parameter.detach().to(HOST, copy=True) for parameter in parameters]
     for parameter, values in zip(parameters, written, strict=True):
-        _meet(team, "the end of `GatheredParameters`")  # The broadcast would not notice a rank that has failed.
+        _exchange(world, "the end of `GatheredParameters`")  # The broadcast would not notice a rank that has failed.
         message: list[Any] = [values if dist.get_rank() == rank else None]
         dist.broadcast_object_list(message, rank)
         parameter.data.copy_(message[0])
@@ -142,7 +143,7 @@ def _written_by(rank: int, parameters: list[Tensor]) -> Iterator[None]:
 @contextmanager
 def _in_scratch(parameter: ShardedTensor) -> Iterator[None]:
     """The parameter stays the same tensor, so a graph that is made meanwhile still leads to it."""
-    home: Home = parameter.zero3_source.home
+    backing: Backing = parameter.zero3_source.backing
     source, binding, geometry, device = (
         parameter.zero3_source,
         parameter.zero3_binding,
@@ -150,7 +151,7 @@ def _in_scratch(parameter: ShardedTensor) -> Iterator[None]:
         parameter.device,
     )
     source.release_copies()
-    source.home = _Scratch(home.read(parameter.dtype, HOST).clone())
+    source.backing = _Scratch(backing.read(parameter.dtype, HOST).clone())
     try:
         yield
     finally:
@@ -158,9 +159,9 @@ def _in_scratch(parameter: ShardedTensor) -> Iterator[None]:
             become(parameter, wrap(source, geometry, device))
             parameter.zero3_binding = binding
         source.release_copies()
-        source.home = home
+        source.backing = backing
 
 
-def _meet(team: Team | None, what: str) -> None:
-    if team is not None:
-        team.meet(what)
+def _exchange(world: World | None, what: str) -> None:
+    if world is not None:
+        world.exchange(what)

@@ -1,4 +1,4 @@
-"""How a full-precision master is held in planes: the weight that operators read, and the rest.
+"""How a full-precision master is held in buffers: the weight that operators read, and the rest.
 
 | weight | rest  | meaning                                                        |
 |--------|-------|----------------------------------------------------------------|
@@ -29,7 +29,7 @@ class Master(NamedTuple):
     rest: Tensor | None = None
 
     def value(self) -> Tensor:
-        """The full-precision value. It may be one of the planes itself."""
+        """The full-precision value. It may be one of the buffers itself."""
         if self.rest is None:
             return self.weight
         if self.weight.dtype == torch.float16:

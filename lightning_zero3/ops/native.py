@@ -28,54 +28,27 @@ class NativeKernels:
         self._rules = dict(native.Rule.__members__)
 
     def update(
-        self,
-        master: Master,
-        grad: Tensor,
-        state: Sequence[Tensor | None],
-        step: Step,
-        into: tuple[Master, Sequence[Tensor | None]] | None = None,
+        self, master: Master, grad: Tensor, state: Sequence[Tensor | None], step: Step, stores_state: bool = True
     ) -> None:
-        """With `into`, the results go to that master and state instead, or nowhere for a None."""
-        numel, dtypes = grad.numel(), _dtypes(master, state)
-        assert dtypes[1] == REST_DTYPE.get(master.weight.dtype) and set(dtypes[2:]) <= {torch.float32, None}
-        if into is not None:
-            assert _dtypes(*into) in (dtypes, dtypes[:2] + [None] * len(state))
-        addresses = _addresses(master, state, numel)
-        update = (
-            addresses,
-            addresses if into is None else _addresses(*into, numel),
-            self._dtypes[master.weight.dtype],
-            _address(grad, numel),
-            self._dtypes[grad.dtype],
-            numel,
-            self._rules[step.rule],
-            step.numbers,
-        )
-        self._runner.update([update])
+        assert (None if master.rest is None else master.rest.dtype) == REST_DTYPE.get(master.weight.dtype)
+        self._runner.update([self._job(master, grad, state, step, stores_state)])
 
     def update_all(self, jobs: Sequence[tuple[Sequence[Tensor], Tensor, Step]]) -> None:
         """`update` for fp32 tensors: each weight with its state, its gradient, and its step.
 
         A model has many small tensors, so the threads are woken once for all, unless weights overlap.
         """
-        fp32, updates = self._dtypes[torch.float32], []
-        for (weight, *state), grad, step in jobs:
-            assert all(tensor.dtype == torch.float32 for tensor in (weight, *state, grad))
-            numel, rule = grad.numel(), self._rules[step.rule]
-            addresses = _addresses((weight, None), state, numel)
-            updates.append((addresses, addresses, fp32, _address(grad, numel), fp32, numel, rule, step.numbers))
-        spans = sorted((update[0][0], update[0][0] + torch.float32.itemsize * update[5]) for update in updates)
+        assert all(weight.dtype == torch.float32 for (weight, *_), _, _ in jobs)
+        updates = [self._job((weight, None), grad, state, step) for (weight, *state), grad, step in jobs]
+        spans = sorted((weight.data_ptr(), weight.data_ptr() + weight.nbytes) for (weight, *_), _, _ in jobs)
         overlap = any(stop > start for (_, stop), (start, _) in pairwise(spans))
         for batch in ([update] for update in updates) if overlap else [updates]:
             self._runner.update(batch)
 
     def update_state(self, grad: Tensor, state: Sequence[Tensor | None], step: Step) -> None:
-        """What `update` does to the state, for a step in which that does not depend on the weight."""
-        assert not step.l2 and all(tensor is None or tensor.dtype == torch.float32 for tensor in state)
-        numel, dtype = grad.numel(), self._dtypes[grad.dtype]
-        addresses = _addresses((None, None), state, numel)
-        rule = self._rules[step.rule]
-        self._runner.update([(addresses, addresses, dtype, _address(grad, numel), dtype, numel, rule, step.numbers)])
+        """Do what `update` does to the state, for a step in which that does not depend on the weight."""
+        assert not step.l2
+        self._runner.update([self._job((None, None), grad, state, step)])
 
     def accumulate(self, total: Tensor, value: Tensor, scale: float, overwrite: bool) -> float:
         assert total.dtype == torch.float32
@@ -85,13 +58,19 @@ class NativeKernels:
         )
         return math.sqrt(squares)
 
-
-def _dtypes(master: Master, state: Sequence[Tensor | None]) -> list[torch.dtype | None]:
-    return [None if tensor is None else tensor.dtype for tensor in (*master, *state)]
-
-
-def _addresses(master: Sequence[Tensor | None], state: Sequence[Tensor | None], numel: int) -> list[int]:
-    return [_address(tensor, numel) for tensor in (*master, *state)] + [0] * (MOST_STATES - len(state))
+    def _job(
+        self,
+        master: Sequence[Tensor | None],
+        grad: Tensor,
+        state: Sequence[Tensor | None],
+        step: Step,
+        stores_state: bool = True,
+    ) -> tuple[object, ...]:
+        assert all(tensor is None or tensor.dtype == torch.float32 for tensor in state)
+        numel, weight = grad.numel(), grad if master[0] is None else master[0]
+        addresses = [_address(tensor, numel) for tensor in (*master, *state)] + [0] * (MOST_STATES - len(state))
+        weight_dtype, grad_dtype, rule = self._dtypes[weight.dtype], self._dtypes[grad.dtype], self._rules[step.rule]
+        return addresses, stores_state, weight_dtype, _address(grad, numel), grad_dtype, numel, rule, step.numbers
 
 
 def _address(tensor: Tensor | None, numel: int) -> int:

@@ -16,16 +16,14 @@ import torch
 from torch import Tensor
 
 from lightning_zero3 import torch_private
+from lightning_zero3.gradients.hooks import GradientHooks
+from lightning_zero3.model.parameter import BoundParameter, bindings_of
 from lightning_zero3.ops.master import REST_DTYPE, master_dtype
 from lightning_zero3.optim import unfused
 from lightning_zero3.optim.fused import FusedStep
-from lightning_zero3.optim.known import recipe_for
-from lightning_zero3.partition.parameter import BoundParameter
-from lightning_zero3.partition.partitioner import bindings_of
-from lightning_zero3.partition.plane import HOST
-from lightning_zero3.partition.tensor import ShardedTensor, on_host, refusing_pointers, wrap
 from lightning_zero3.planning.planner import FixedPlanner
-from lightning_zero3.storage.tiers import Role
+from lightning_zero3.storage.tiers import HOST, Role
+from lightning_zero3.tensor.sharded import ShardedTensor, on_host, refusing_pointers, wrap
 from lightning_zero3.torch_private import compiler
 
 optimizers_in_use: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()  # To find a parameter's state by.
@@ -33,10 +31,12 @@ optimizers_in_use: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()  #
 
 @compiler.never_compiled
 class OffloadOptimizer:
-    def __init__(self, optimizer: torch.optim.Optimizer, planner: FixedPlanner) -> None:
-        partitioner = planner.partitioner
-        self.optimizer, self._planner, self._partitioner = optimizer, planner, partitioner
-        self._fused = FusedStep(optimizer, recipe, planner) if (recipe := recipe_for(optimizer)) else None
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, fused: FusedStep | None, hooks: GradientHooks, planner: FixedPlanner
+    ) -> None:
+        """`fused` is None for an optimizer that we do not know."""
+        self.optimizer, self._fused, self._hooks, self._planner = optimizer, fused, hooks, planner
+        self._store = hooks.accumulators.store
         self._own_step_context = ExitStack()
         self._stepped_by_itself = False
         self._overridden_step = vars(optimizer).get("step")  # A scheduler's wrapper, usually.
@@ -44,7 +44,7 @@ class OffloadOptimizer:
 
         @wraps(getattr(own_step, "__func__", own_step))
         def step(_: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
-            return own_step(*args, **kwargs) if partitioner.store.closed else self._step(own_step, *args, **kwargs)
+            return own_step(*args, **kwargs) if self._store.closed else self._step(own_step, *args, **kwargs)
 
         self._step_method = optimizer.step = MethodType(step, optimizer)  # type: ignore[method-assign]
         self._hook = optimizer.register_step_post_hook(self._after_own_step) if self._fused else None
@@ -55,11 +55,11 @@ class OffloadOptimizer:
         optimizers_in_use.add(optimizer)
 
     def needs(self, sums_gradients: bool) -> Counter[Role]:
-        """The bytes that the first step will add to the optimizer's tier. Unknown optimizers may add more."""
-        partitioner, needs = self._partitioner, Counter[Role]()
+        """Return the bytes that the first step will add to the optimizer's tier. Unknown optimizers may add more."""
+        needs = Counter[Role]()
         missing = self._fused.missing_keys() if self._fused else {}
         for chunk in {bound.slot.chunk for bound in self._bound() if bound.parameter.requires_grad}:
-            per_byte = partitioner.store.footprint(chunk.layout, 1, Role.STATE)
+            per_byte = self._store.allocator.footprint(chunk.layout, 1, Role.STATE)
             full = master_dtype(chunk.dtype).itemsize
             needs[Role.GRADIENTS] += per_byte * (full if sums_gradients else chunk.dtype.itemsize)
             needs[Role.MASTERS] += per_byte * REST_DTYPE[chunk.dtype].itemsize if chunk.lacks_master else 0
@@ -135,15 +135,14 @@ class OffloadOptimizer:
         finally:
             self._after_own_step()
         if self._stepped_by_itself:
-            unfused.shard_state(self._partitioner, self.optimizer, self._bound())
+            unfused.shard_state(self._store, self.optimizer, self._bound())
         return result
 
     def _begin_updates(self) -> None:
-        partitioner = self._partitioner
-        partitioner.collect_gradients()
+        self._hooks.collect()
         if self._fused is not None:
             with torch.no_grad():
-                partitioner.intake.hidden.update(self._fused.step())
+                self._hooks.hidden.update(self._fused.step())
             if all(parameter.grad is None for parameter in self._parameters()):
                 return
         else:
@@ -153,19 +152,19 @@ class OffloadOptimizer:
 
     def _enter_own_step(self) -> None:
         self._stepped_by_itself = True
-        unfused.shard_state(self._partitioner, self.optimizer, self._bound())  # The user may have loaded some.
+        unfused.shard_state(self._store, self.optimizer, self._bound())  # The user may have loaded some.
         self._own_step_context.enter_context(unfused.showing_masters(self._bound()))
-        self._own_step_context.enter_context(unfused.sharding_new_state(self._partitioner))
+        self._own_step_context.enter_context(unfused.sharding_new_state(self._store))
         self._own_step_context.enter_context(refusing_pointers())
 
     def _after_own_step(self, *_: Any) -> None:
         self._own_step_context.close()
-        self._partitioner.intake.hidden.clear()
+        self._hooks.hidden.clear()
 
     def _take_over_state(self) -> None:
         if self._fused is not None:
             self._fused.take_over_state()
-        unfused.shard_state(self._partitioner, self.optimizer, self._bound())
+        unfused.shard_state(self._store, self.optimizer, self._bound())
 
     def _parameters(self) -> Iterator[Tensor]:
         return (parameter for group in self.optimizer.param_groups for parameter in group["params"])

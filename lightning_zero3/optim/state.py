@@ -1,6 +1,6 @@
 """A fused optimizer's state.
 
-`optimizer.state` keeps the optimizer's own keys and meaning. Its tensors are sharded ones over planes in the weights'
+`optimizer.state` keeps the optimizer's own keys and meaning. Its tensors are sharded ones over buffers in the weights'
 own layout, so each rank has the state of exactly the weights that it owns.
 """
 
@@ -10,14 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_zero3.model.parameter import BoundParameter
 from lightning_zero3.ops.master import master_dtype
-from lightning_zero3.partition.chunk import Chunk, Slot
-from lightning_zero3.partition.parameter import BoundParameter
-from lightning_zero3.partition.plane import Plane
-from lightning_zero3.partition.source import InPlane, Source
-from lightning_zero3.partition.tensor import shows_source, wrap
-from lightning_zero3.partition.view import blank_like, flat_in_order_of
+from lightning_zero3.shards.chunk import Chunk, Slot
+from lightning_zero3.shards.flat_buffer import FlatBuffer
+from lightning_zero3.shards.store import InBuffer
 from lightning_zero3.storage.tiers import Role
+from lightning_zero3.tensor.sharded import shows_source, wrap
+from lightning_zero3.tensor.source import Source
+from lightning_zero3.tensor.view import blank_like, flat_in_order_of
 
 Keys = tuple[str | None, ...]
 
@@ -25,16 +26,16 @@ Keys = tuple[str | None, ...]
 class FusedState:
     def __init__(self, optimizer: torch.optim.Optimizer, counts_steps: type | None) -> None:
         self._optimizer, self._counts_steps = optimizer, counts_steps
-        self._planes: weakref.WeakKeyDictionary[Chunk, dict[str, Plane]] = weakref.WeakKeyDictionary()
+        self._buffers: weakref.WeakKeyDictionary[Chunk, dict[str, FlatBuffer]] = weakref.WeakKeyDictionary()
         self._sources: weakref.WeakKeyDictionary[Slot, dict[str, weakref.ref[Source]]] = weakref.WeakKeyDictionary()
 
-    def planes(self, chunk: Chunk) -> dict[str, Plane]:
-        return self._planes.get(chunk, {})
+    def buffers(self, chunk: Chunk) -> dict[str, FlatBuffer]:
+        return self._buffers.get(chunk, {})
 
-    def plane_with(self, bound: BoundParameter, key: str | None) -> Plane | None:
-        """Where a parameter's state is once it is taken over. None if it has none, whatever the plane still holds."""
+    def buffer_with(self, bound: BoundParameter, key: str | None) -> FlatBuffer | None:
+        """Where a parameter's state is once it is taken over. None if it has none, whatever the buffer still holds."""
         has_state = key is not None and self._optimizer.state.get(bound.parameter, {}).get(key) is not None
-        return self._planes[bound.slot.chunk][str(key)] if has_state else None
+        return self._buffers[bound.slot.chunk][str(key)] if has_state else None
 
     def next_count(self, bound: BoundParameter, keys: Keys) -> float:
         """The number of a parameter's next step. Where the optimizer keeps none, only the first is told apart."""
@@ -59,33 +60,33 @@ class FusedState:
         return count
 
     def take_over(self, bound: BoundParameter, keys: Keys) -> None:
-        """Move state that was loaded, or made by the optimizer, into our planes. Collective."""
+        """Move state that was loaded, or made by the optimizer, into our buffers. Collective."""
         state = self._optimizer.state.get(bound.parameter, {})
         for key in filter(None, keys):
             if isinstance(value := state.get(key), Tensor) and not value.is_sparse:
                 self._own(bound, state, key)
 
     def _own(self, bound: BoundParameter, state: dict[str, Any], key: str) -> None:
-        """Make `state[key]` a tensor over our plane, with the values that it has or should start with."""
+        """Make `state[key]` a tensor over our buffer, with the values that it has or should start with."""
         slot, chunk = bound.slot, bound.slot.chunk
         sources, value = self._sources.setdefault(slot, {}), state.get(key)
         earlier = sources[key]() if key in sources else None
         if earlier is not None and value is not None and shows_source(value, earlier, bound.parameter):
             return
-        dtype, name, planes = master_dtype(chunk.dtype), f"{key} of {slot.name}", self._planes.setdefault(chunk, {})
+        dtype, name, buffers = master_dtype(chunk.dtype), f"{key} of {slot.name}", self._buffers.setdefault(chunk, {})
         if value is not None and value.shape != bound.parameter.shape:
             raise ValueError(
                 f"The optimizer's {name} has shape {tuple(value.shape)}, but the parameter has "
                 f"{tuple(bound.parameter.shape)}. Delete a parameter's state when its shape changes."
             )
-        if key not in planes:
-            planes[key] = chunk.store.allocate(name, chunk.layout, dtype, Role.STATE, chunk.bundle)
+        if key not in buffers:
+            buffers[key] = chunk.store.allocate(name, chunk.layout, dtype, Role.STATE, chunk.placement_group)
         if earlier is not None:
             earlier.move_out()
         initial = self._optimizer.defaults.get("initial_accumulator_value", 0)
-        if value is None and (initial or key in sources):  # Otherwise the plane has zeros in this place.
+        if value is None and (initial or key in sources):  # Otherwise the buffer has zeros in this place.
             value = torch.full(bound.parameter.shape, initial, dtype=dtype, device="cpu")
-        source = Source(name, slot.span.numel, InPlane(name, planes[key], slot.span))
+        source = Source(name, slot.span.numel, InBuffer(name, chunk.store, buffers[key], slot.span))
         sources[key] = weakref.ref(source)
         if value is not None:
             source.write(flat_in_order_of(bound.parameter, value.to_dense() if value.is_sparse else value, dtype))

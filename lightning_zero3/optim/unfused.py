@@ -11,43 +11,43 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from lightning_zero3.model.parameter import BoundParameter
 from lightning_zero3.ops.master import master_dtype
-from lightning_zero3.partition.dispatch import making_state
-from lightning_zero3.partition.layout import Layout
-from lightning_zero3.partition.parameter import BoundParameter
-from lightning_zero3.partition.partitioner import Partitioner
-from lightning_zero3.partition.plane import Bundle
-from lightning_zero3.partition.source import InPlane, Source
-from lightning_zero3.partition.tensor import ShardedTensor, plain_gradient, wrap
-from lightning_zero3.partition.view import blank_like, flat_in_order_of
+from lightning_zero3.shards.flat_buffer import PlacementGroup
+from lightning_zero3.shards.store import InBuffer, ShardStore
 from lightning_zero3.storage.tiers import Role
+from lightning_zero3.tensor.dispatch import making_state
+from lightning_zero3.tensor.layout import Layout
+from lightning_zero3.tensor.sharded import ShardedTensor, plain_gradient, wrap
+from lightning_zero3.tensor.source import Source
+from lightning_zero3.tensor.view import blank_like, flat_in_order_of
 
 
-def shard(partitioner: Partitioner, tensor: Tensor, name: str) -> ShardedTensor:
-    """A copy of `tensor` in the optimizer's tier. Collective."""
-    layout, geometry = Layout.of([tensor.numel()], partitioner.team.size), blank_like(tensor)
-    plane = partitioner.store.allocate(name, layout, tensor.dtype, Role.STATE, Bundle())
-    source = Source(name, tensor.numel(), InPlane(name, plane, layout.spans[0]))
+def shard(store: ShardStore, tensor: Tensor, name: str) -> ShardedTensor:
+    """Copy `tensor` into the optimizer's tier. Collective."""
+    layout, geometry = Layout.of([tensor.numel()], store.world.size), blank_like(tensor)
+    buffer = store.allocate(name, layout, tensor.dtype, Role.STATE, PlacementGroup())
+    source = Source(name, tensor.numel(), InBuffer(name, store, buffer, layout.spans[0]))
     source.write(flat_in_order_of(geometry, tensor))
-    return wrap(source, geometry, partitioner.device)
+    return wrap(source, geometry, store.device)
 
 
 @contextmanager
-def sharding_new_state(partitioner: Partitioner) -> Iterator[None]:
+def sharding_new_state(store: ShardStore) -> Iterator[None]:
     """State that is made as `zeros_like(p)` or `p.grad.clone()` is sharded at once."""
-    with making_state(partial(shard, partitioner)):
+    with making_state(partial(shard, store)):
         yield
 
 
-def shard_state(partitioner: Partitioner, optimizer: torch.optim.Optimizer, bound: Iterable[BoundParameter]) -> None:
+def shard_state(store: ShardStore, optimizer: torch.optim.Optimizer, bound: Iterable[BoundParameter]) -> None:
     """Shard, in full precision, whatever state has its parameter's shape and was made in some other way."""
     for item in bound:
         state = optimizer.state.get(item.parameter)
         for key, value in state.items() if isinstance(state, dict) else ():
-            if is_per_element(value, item.parameter) and value.device == partitioner.device:
+            if is_per_element(value, item.parameter) and value.device == store.device:
                 dtype = master_dtype(value.dtype) if value.dtype == item.slot.chunk.dtype else value.dtype
-                if dtype != value.dtype or not _is_in_planes_of(partitioner, value):
-                    state[key] = shard(partitioner, value.to(dtype), f"{key} of {item.slot.name}")  # type: ignore[index]
+                if dtype != value.dtype or not _is_in_buffers_of(store, value):
+                    state[key] = shard(store, value.to(dtype), f"{key} of {item.slot.name}")  # type: ignore[index]
 
 
 def is_per_element(value: object, parameter: Tensor) -> bool:
@@ -73,6 +73,6 @@ def _show_masters(bound: Iterable[BoundParameter], shown: bool) -> None:
             item.show_as(dtype)
 
 
-def _is_in_planes_of(partitioner: Partitioner, tensor: Tensor) -> bool:
-    home = tensor.zero3_source.home if isinstance(tensor, ShardedTensor) else None
-    return isinstance(home, InPlane) and home.plane.store is partitioner.store
+def _is_in_buffers_of(store: ShardStore, tensor: Tensor) -> bool:
+    backing = tensor.zero3_source.backing if isinstance(tensor, ShardedTensor) else None
+    return isinstance(backing, InBuffer) and backing.store is store

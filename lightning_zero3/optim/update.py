@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,13 +11,12 @@ from torch import Tensor
 
 from lightning_zero3.ops.kernels import KernelSet
 from lightning_zero3.ops.master import Master
-from lightning_zero3.ops.rules import Step
-from lightning_zero3.partition.chunk import Chunk
-from lightning_zero3.partition.layout import Span
-from lightning_zero3.partition.plane import Plane
+from lightning_zero3.ops.rules import Hyperparameters, Step
+from lightning_zero3.shards.chunk import Chunk
+from lightning_zero3.shards.flat_buffer import FlatBuffer
 from lightning_zero3.storage.tiers import Tier
+from lightning_zero3.tensor.layout import Span
 
-CPU_TURN_NUMEL = 1 << 25  # About 7 ms: long against the Python between turns, and short against a step.
 _MEMORY_S = 1.0
 
 
@@ -33,67 +31,63 @@ class Rate:
     def per_second(self) -> float:
         return self.numel / self.seconds if self.seconds else 0.0
 
-    def add(self, numel: int, seconds: float) -> None:
-        kept = math.exp(-seconds / _MEMORY_S)
-        self.numel, self.seconds = self.numel * kept + numel, self.seconds * kept + seconds
-
     @contextmanager
     def timing(self, numel: int) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        self.add(numel, time.perf_counter() - start)
+        seconds = time.perf_counter() - start
+        kept = math.exp(-seconds / _MEMORY_S)
+        self.numel, self.seconds = self.numel * kept + numel, self.seconds * kept + seconds
+
+
+class Group(NamedTuple):
+    """The options of one of the optimizer's parameter groups."""
+
+    hyperparameters: Hyperparameters
+    maximize: bool
+
+    def step(self, count: float, grad_scale: float, grad_bound: float) -> Step:
+        rule, constants, l2, shrink, *_ = self.hyperparameters.step(count)
+        return Step(rule, constants, l2, shrink, -grad_scale if self.maximize else grad_scale, grad_bound)
 
 
 class Piece(NamedTuple):
     """Elements of this rank's shard that take the same step."""
 
     span: Span
-    state: tuple[Plane | None, ...]
+    state: tuple[FlatBuffer | None, ...]
     step: Step
 
 
 @dataclass(eq=False)
 class Update:
     chunk: Chunk
-    gradient: Plane
-    state: Sequence[Plane]
-    pieces: deque[Piece]  # Those that no route has taken yet.
-    under_way: int = 0  # Tiles on the conveyor.
-    only_streamed: bool = False
-    also_streamed: bool = False
+    gradient: FlatBuffer
+    state: Sequence[FlatBuffer]
+    pieces: Sequence[Piece]
     leaves_state: bool = False  # To a second pass. See late.py.
 
     @property
-    def written(self) -> list[Plane]:
-        return [*self.chunk.planes, *self.state]
+    def written(self) -> list[FlatBuffer]:
+        return [*self.chunk.buffers, *self.state]
 
     @property
-    def planes(self) -> list[Plane]:
+    def buffers(self) -> list[FlatBuffer]:
         return [self.gradient, *self.written]
 
     def is_all_in(self, tier: Tier) -> bool:
-        return all(plane.tier is tier for plane in self.planes)
+        return all(buffer.tier is tier for buffer in self.buffers)
 
-    def planes_of(self, piece: Piece) -> list[Plane]:
-        return [self.gradient, *self.chunk.planes, *filter(None, piece.state)]
+    def buffers_of(self, piece: Piece) -> list[FlatBuffer]:
+        return [self.gradient, *self.chunk.buffers, *filter(None, piece.state)]
 
     def arrange(self, piece: Piece, tensors: Sequence[Tensor]) -> tuple[Master, list[Tensor | None]]:
-        """A kernel's arguments, from `tensors` in the order of `planes_of` but for the gradient."""
+        """Make a kernel's arguments from `tensors` in the order of `buffers_of` but for the gradient."""
         rest = iter(tensors)
-        master = Master(*(next(rest) for _ in self.chunk.planes))
-        return master, [next(rest) if plane else None for plane in piece.state]
+        master = Master(*(next(rest) for _ in self.chunk.buffers))
+        return master, [next(rest) if buffer else None for buffer in piece.state]
 
     def apply(self, kernels: KernelSet, piece: Piece, tensors: Sequence[Tensor]) -> None:
-        """`tensors` are in the order of `planes_of`."""
+        """`tensors` are in the order of `buffers_of`."""
         master, state = self.arrange(piece, tensors[1:])
         kernels.update(master, tensors[0], state, piece.step)
-
-    def take(self, most_numel: int, from_back: bool = False) -> Piece:
-        end = -from_back
-        piece = self.pieces[end]
-        if piece.span.numel <= most_numel:
-            del self.pieces[end]
-            return piece
-        taken, left = piece.span.cut_back(most_numel) if from_back else piece.span.cut_front(most_numel)
-        self.pieces[end] = piece._replace(span=left)
-        return piece._replace(span=taken)

@@ -1,4 +1,4 @@
-"""Which bundles live on the device. Pure.
+"""Which groups live on the device. Pure.
 
 A chunk whose state is on the device is updated there at once, while a cached weight only saves a copy that compute
 mostly hides. So whole chunks come first, unless a weight would be fetched many times for each update.
@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 
 class Claim(NamedTuple):
-    """What one bundle asks of the device, in bytes of one rank."""
+    """What one group asks of the device, in bytes of one rank."""
 
     nbytes: int  # What can be in either tier.
-    cached_if_kept: int = 0  # Weights that should stay in the cache, if the bundle is on the device,
+    cached_if_kept: int = 0  # Weights that should stay in the cache, if the group is on the device,
     cached_if_offloaded: int = 0  # and if it is not.
 
 

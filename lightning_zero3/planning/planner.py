@@ -5,7 +5,7 @@ the device is ours. Three things keep that from costing the program a batch that
 
 1. Before a batch, room is made for what batches of its size needed, or for a guess if it is the largest yet.
 2. Memory is read as weights are, and given back as soon as the program outgrows its room.
-3. In hooks, and in any batch unlike those measured, the `Guard` retries an operator that has run out.
+3. In hooks, and in any batch unlike those measured, the `OomRetryMode` retries an operator that has run out.
 """
 
 import math
@@ -17,21 +17,22 @@ from typing import Any
 import torch
 
 from lightning_zero3 import torch_private
-from lightning_zero3.partition.partitioner import Partitioner
-from lightning_zero3.partition.placement import Route
-from lightning_zero3.partition.plane import Bundle
+from lightning_zero3.model.sharded_model import ShardedModel
 from lightning_zero3.planning.demand import Demand, size_of
-from lightning_zero3.planning.guard import Guard
 from lightning_zero3.planning.mover import Mover
+from lightning_zero3.planning.oom_retry import OomRetryMode
 from lightning_zero3.planning.report import describe_plan, describe_shortage
-from lightning_zero3.storage.gauge import Gauge
+from lightning_zero3.planning.working_memory import WorkingMemory
+from lightning_zero3.shards.flat_buffer import PlacementGroup
+from lightning_zero3.shards.store import ShardStore
+from lightning_zero3.storage.memory_probe import MemoryProbe
 from lightning_zero3.storage.tiers import Role, Tier
 
 HEADROOM_SHARE = 0.2  # Of the activations, for the gaps between the allocator's blocks.
 # Shares of the device.
 FIRST_SLACK, _MORE_SLACK, _MOST_SLACK = 0.02, 0.01, 0.1  # Left free besides. It grows while the allocator stalls.
 _WORTH_A_MOVE = 0.01
-_WORTH_GUARDING = 0.001  # Smaller weights, with all their state, fit into the slack.
+_WORTH_RETRYING = 0.001  # Smaller weights, with all their state, fit into the slack.
 
 WINDOW_BYTES = 3 << 29  # Room to prefetch, to recompute a layer without a second fetch, and for gradients in transit.
 _LOOK_EVERY_S = 0.003  # A reading builds a dictionary of all the statistics, too slow for each fetch.
@@ -39,10 +40,6 @@ _LOOK_EVERY_S = 0.003  # A reading builds a dictionary of all the statistics, to
 
 class FixedPlanner:
     """For when the user has named every tier, and for the CPU accelerator."""
-
-    def __init__(self, partitioner: Partitioner, tell: Callable[[str], None]) -> None:
-        self.partitioner, self.tell = partitioner, tell
-        self.has_device = partitioner.device.type != "cpu" or partitioner.placement.gauge is not None
 
     def notice_weights(self) -> None:
         """Call once a module has been sharded."""
@@ -54,52 +51,58 @@ class FixedPlanner:
     def backward(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def step(self, promised: Mapping[Bundle, int]) -> AbstractContextManager[None]:
-        """Around our part of an optimizer's step, which will add the `promised` bytes to each bundle. Collective."""
+    def step(self, promised: Mapping[PlacementGroup, int]) -> AbstractContextManager[None]:
+        """Around our part of an optimizer's step, which will add the `promised` bytes to each group. Collective."""
         return nullcontext()
-
-    def spare_host_bytes(self) -> int:
-        """How much more host memory early updates may take."""
-        return 0
 
     def close(self) -> None:
         pass
 
 
 class Planner(FixedPlanner):
-    def __init__(self, partitioner: Partitioner, tell: Callable[[str], None], gauge: Gauge, fitting: bool) -> None:
-        super().__init__(partitioner, tell)
-        self._store, self._gauge, self._fitting = partitioner.store, gauge, fitting
-        self._mover, self._demand = Mover(partitioner, gauge), Demand()
-        self._guard = Guard(partitioner.device, self._rescue, self._look)
-        self._capacity, self._slack = gauge.capacity_bytes(), FIRST_SLACK
-        self._most_working_bytes: float = partitioner.working_bytes  # Until the program has been measured.
-        self._reading, self._held_bytes_then, self._next_look = gauge.read(), self._held_bytes(), 0.0
+    def __init__(
+        self,
+        model: ShardedModel,
+        store: ShardStore,
+        working: WorkingMemory,
+        probe: MemoryProbe,
+        limit_bytes: int | None,
+        tell: Callable[[str], None],
+        fitting: bool,
+    ) -> None:
+        """`limit_bytes` is the user's `device_memory`, and `tell` gets what the user should read."""
+        self._model, self._store, self._allocator, self._working = model, store, store.allocator, working
+        self._probe, self._limit_bytes, self._tell, self._fitting = probe, limit_bytes, tell, fitting
+        self._mover, self._demand = Mover(store, working.cache, working.accumulators, probe), Demand()
+        self._retry_mode = OomRetryMode(store.device, self._rescue, self._look)
+        self._capacity, self._slack = probe.capacity_bytes(), FIRST_SLACK
+        self._most_working_bytes: float = working.limit_bytes  # Until the program has been measured.
+        self._reading, self._held_bytes_then, self._next_look = probe.read(), self._held_bytes(), 0.0
         self._retries = self._reading.retries
         self._familiar, self._depth = True, 0  # Of the present batch, and of the passes that are running.
         self._batches, self._accumulating = 0, False
         self._planned_for: tuple[int, bool] | None = None
         self._planned_room = self._told_bytes = -1
         self._took_more, self._window_bytes = False, 0
-        partitioner.cache.on_read = self._look
+        working.cache.on_read = self._look
 
     def notice_weights(self) -> None:
-        weights = [bound.slot.chunk.weight for bound in self.partitioner.bound]
-        weight_bytes = sum(plane.nbytes for plane in set(weights))
-        largest_bytes = max((plane.nbytes for plane in weights), default=0)
+        weights = [bound.slot.chunk.weight for bound in self._model.bound]
+        weight_bytes = sum(buffer.nbytes for buffer in set(weights))
+        largest_bytes = max((buffer.nbytes for buffer in weights), default=0)
         self._window_bytes = min(WINDOW_BYTES + 3 * largest_bytes, weight_bytes, self._capacity // 8)
-        self._guard.disarm()
-        if weight_bytes > _WORTH_GUARDING * self._capacity:
-            self._guard.arm()
+        self._retry_mode.disarm()
+        if weight_bytes > _WORTH_RETRYING * self._capacity:
+            self._retry_mode.arm()
 
     @contextmanager
     def batch(self, batch: Any, training: bool) -> Iterator[None]:
         self._measure()
-        if not self._fitting and self._batches and not self._store.gathers_weights:
+        if not self._fitting and self._batches and not self._allocator.gathers_weights:
             self._most_working_bytes = math.inf
         self._batches += training == self._fitting
-        stage = training, sum(bound.parameter.requires_grad for bound in self.partitioner.bound)
-        self._capacity = self._gauge.capacity_bytes()
+        stage = training, sum(bound.parameter.requires_grad for bound in self._model.bound)
+        self._capacity = self._probe.capacity_bytes()
         self._familiar = self._demand.begin(stage, size_of(batch), self._reading.allocated_bytes - self._held_bytes())
         self._make_room()
         with self._passing():
@@ -114,8 +117,8 @@ class Planner(FixedPlanner):
         self._demand.complete()
 
     @contextmanager
-    def step(self, promised: Mapping[Bundle, int]) -> Iterator[None]:
-        with self._guard.suspended(), self._store.steady():
+    def step(self, promised: Mapping[PlacementGroup, int]) -> Iterator[None]:
+        with self._retry_mode.suspended(), self._store.steady():
             self._measure()
             self._demand.end_step()
             self._accumulating, self._batches = self._accumulating or self._batches > 1, 0
@@ -124,39 +127,31 @@ class Planner(FixedPlanner):
             self._replan(promised)
             # Ranks whose caches differ ask for different weights, which is slow if those must be gathered.
             self._most_working_bytes = math.inf
-            tier = self._store.tiers[Role.STATE]
+            tier = self._allocator.tiers[Role.STATE]
             spare_bytes = self._working_bytes(sum(n for b, n in promised.items() if (tier or b.tier) is Tier.DEVICE))
-            if self._store.gathers_weights:
-                self._most_working_bytes = spare_bytes = min(self._store.team.meet("the plan", spare_bytes))
-            self.partitioner.share_out(spare_bytes)
+            if self._allocator.gathers_weights:
+                self._most_working_bytes = spare_bytes = min(self._store.world.exchange("the plan", spare_bytes))
+            self._working.share_out(spare_bytes)
             yield
-            for bundle in promised:
-                bundle.tier = Tier.HOST  # No room is kept for a plane that comes later, such as a wider gradient.
-            self._planned_for = self._store.changes, self._accumulating
+            for group in promised:
+                group.tier = Tier.HOST  # No room is kept for a buffer that comes later, such as a wider gradient.
+            self._planned_for = self._allocator.changes, self._accumulating
             self._measure()
             self._retries = self._reading.retries
             if self._told_bytes != self._mover.device_bytes and self._is_worth_telling():
                 self._told_bytes = self._mover.device_bytes
-                self.tell(describe_plan(self.partitioner, self._demand.nbytes, self._mover.host_room_bytes))
-
-    def spare_host_bytes(self) -> int:
-        options = self.partitioner.options
-        if options.state is not None or options.folders or options.route is not Route.AUTO:
-            return 0
-        room_bytes = self._mover.host_room_bytes  # It counts the spares, so dropping them leaves it as it is.
-        if self._mover.spare_bytes > room_bytes * 2 // 3:  # The rest of the machine has grown.
-            self._store.drop_spares()
-        return room_bytes // 2 - self._mover.spare_bytes
+                sizes = self._working.limit_bytes, self._demand.nbytes, self._mover.host_room_bytes
+                self._tell(describe_plan(self._allocator, self._store.world.size, *sizes))
 
     def close(self) -> None:
-        self._guard.disarm()
-        self.partitioner.cache.on_read = lambda: None
+        self._retry_mode.disarm()
+        self._working.cache.on_read = lambda: None
 
     @contextmanager
     def _passing(self) -> Iterator[None]:
         self._depth += 1
         try:
-            with self._guard.suspended() if self._familiar else nullcontext():
+            with self._retry_mode.suspended() if self._familiar else nullcontext():
                 yield
             self._measure()
         except torch.OutOfMemoryError as error:
@@ -170,11 +165,11 @@ class Planner(FixedPlanner):
     def _is_worth_telling(self) -> bool:
         return self._told_bytes < 0 or abs(self._told_bytes - self._mover.device_bytes) > _WORTH_A_MOVE * self._capacity
 
-    def _replan(self, promised: Mapping[Bundle, int]) -> None:
+    def _replan(self, promised: Mapping[PlacementGroup, int]) -> None:
         room = self._room_bytes()
         roomier = room - self._planned_room > 2 * _WORTH_A_MOVE * self._capacity
-        if promised or roomier or self._planned_for != (self._store.changes, self._accumulating):
-            limits, before = self._store.ledger.limits, self._mover.device_bytes
+        if promised or roomier or self._planned_for != (self._allocator.changes, self._accumulating):
+            limits, before = self._allocator.ledger.limits, self._mover.device_bytes
             limits[Tier.DEVICE] = max(limits[Tier.DEVICE], room)  # Something else has left the device since set-up.
             if not self._mover.arrange(room - self._window_bytes, promised, self._accumulating):
                 self._slack = min(self._slack + _MORE_SLACK, _MOST_SLACK)
@@ -182,23 +177,22 @@ class Planner(FixedPlanner):
             self._planned_room = room
 
     def _held_bytes(self) -> int:
-        return self._mover.device_bytes + self.partitioner.working_bytes_in_use
+        return self._mover.device_bytes + self._working.nbytes
 
     def _room_bytes(self, with_headroom: bool = True) -> int:
-        """What we may hold."""
+        """Return how much of the device we may hold."""
         headroom = HEADROOM_SHARE * self._demand.transient_bytes + self._slack * self._capacity
         room = self._capacity - self._demand.nbytes - int(headroom) * with_headroom
-        limit = self.partitioner.options.device_bytes
-        return room if limit is None else min(room, limit)
+        return room if self._limit_bytes is None else min(room, self._limit_bytes)
 
     def _working_bytes(self, promised_bytes: int = 0) -> int:
-        """What the planes leave. If that is nothing, prefetching is worth half of the headroom."""
+        """Return what the flat buffers leave. If that is nothing, prefetching is worth half of the headroom."""
         taken = self._mover.device_bytes + promised_bytes
         least = min(self._window_bytes, (self._room_bytes(with_headroom=False) - taken) // 2)
         return int(min(max(self._room_bytes() - taken, least, 0), self._most_working_bytes))
 
     def _measure(self) -> None:
-        reading, held_bytes = self._gauge.read(), self._held_bytes()
+        reading, held_bytes = self._probe.read(), self._held_bytes()
         in_use = reading.allocated_bytes - held_bytes
         if reading.peak_bytes > self._reading.peak_bytes:  # A new record, at some moment since the last reading.
             in_use = max(in_use, reading.peak_bytes - max(held_bytes, self._held_bytes_then))
@@ -216,30 +210,23 @@ class Planner(FixedPlanner):
     def _make_room(self, tolerance: float = _WORTH_A_MOVE / 2) -> None:
         excess = self._mover.device_bytes + self._window_bytes - self._room_bytes()
         if excess > tolerance * self._capacity and self._mover.device_bytes and self._may_move():
-            with self._guard.suspended(), self._store.steady():
+            with self._retry_mode.suspended(), self._store.steady():
                 if self._mover.give_back(excess) and self._took_more:
                     self._took_more = False
                     self._demand.grow_patient()
-        self.partitioner.share_out(self._working_bytes())
+        self._working.share_out(self._working_bytes())
 
     def _may_move(self) -> bool:
         return not self._store.is_steady and not torch_private.is_recording()
 
     def _rescue(self) -> bool:
-        """The program needs more than we have left it. With the headroom on top, each attempt frees more."""
+        """Free memory after an operator has run out, and say whether any was freed. Each attempt frees more."""
         self._measure()
-        self._capacity, before = self._gauge.capacity_bytes(), self._held_bytes()
+        self._capacity, before = self._probe.capacity_bytes(), self._held_bytes()
         self._demand.observe(self._capacity - before, by_batch=self._depth > 0)
         self._make_room(tolerance=0)
         if self._held_bytes() >= before:
-            self.partitioner.cache.shrink(0)
-            self.partitioner.conveyor.release()
-            if self._store.team.size == 1 and not self._store.is_steady:
-                self.partitioner.accumulators.drain()
+            self._working.release()
+            if self._store.world.size == 1 and not self._store.is_steady:
+                self._working.accumulators.drain()
         return self._held_bytes() < before
-
-
-def planner_for(partitioner: Partitioner, tell: Callable[[str], None], fitting: bool) -> FixedPlanner:
-    """`tell` gets what the user should read."""
-    gauge = partitioner.placement.gauge
-    return FixedPlanner(partitioner, tell) if gauge is None else Planner(partitioner, tell, gauge, fitting)

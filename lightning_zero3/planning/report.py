@@ -1,19 +1,19 @@
 """The plan, in words."""
 
-from lightning_zero3.partition.partitioner import Partitioner
+from lightning_zero3.shards.allocator import Allocator
 from lightning_zero3.storage.tiers import Role, Tier, format_bytes
 from lightning_zero3.storage.volume import Volume
 
 
-def describe_plan(partitioner: Partitioner, demand_bytes: int, host_room_bytes: int) -> str:
-    used = partitioner.store.ledger.used
+def describe_plan(allocator: Allocator, ranks: int, working_bytes: int, demand_bytes: int, host_room_bytes: int) -> str:
+    used = allocator.ledger.used
     lines = [f"lightning-zero3's plan, with {format_bytes(demand_bytes)} of the device for activations and the like:"]
-    for tier in partitioner.store.ledger.tiers:
+    for tier in allocator.ledger.tiers:
         parts = [f"{format_bytes(used[tier][role])} of {role.value}" for role in Role if used[tier][role]]
-        if tier is Tier.DEVICE and (used[Tier.HOST].total() or partitioner.team.size > 1):
-            parts.append(f"up to {format_bytes(partitioner.working_bytes)} of cached weights and data in transit")
+        if tier is Tier.DEVICE and (used[Tier.HOST].total() or ranks > 1):
+            parts.append(f"up to {format_bytes(working_bytes)} of cached weights and data in transit")
         lines.append(f"  on the {tier.value}: {', '.join(parts) or 'nothing'}")
-    if not partitioner.store.spilling and host_room_bytes < used[Tier.DEVICE].total():
+    if not allocator.spilling and host_room_bytes < used[Tier.DEVICE].total():
         lines.append(
             f"  The host can take back only {format_bytes(max(host_room_bytes, 0))} from the device, so a batch that "
             "needs more than that besides will run out of memory."

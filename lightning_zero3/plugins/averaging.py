@@ -14,47 +14,48 @@ from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveragi
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_zero3.checkpoint.pages import MappedPages
+from lightning_zero3.engine.engine import Engine
 from lightning_zero3.ops.master import master_dtype
 from lightning_zero3.optim import unfused
-from lightning_zero3.partition.partitioner import Partitioner
-from lightning_zero3.partition.plane import HOST
-from lightning_zero3.partition.tensor import ShardedTensor, become
-from lightning_zero3.plugins.engine import Engine
-from lightning_zero3.plugins.wrapping import running_within, setting
+from lightning_zero3.plugins.lightning_private import around_swaps, averaged_model, averaging_on
+from lightning_zero3.plugins.wrapping import running_within
+from lightning_zero3.shards.store import ShardStore
+from lightning_zero3.storage.tiers import HOST
+from lightning_zero3.tensor.sharded import ShardedTensor, become
 
 Averager = WeightAveraging | StochasticWeightAveraging
 
 
 @contextmanager
 def averages_off_the_device(trainer: Trainer, engine: Engine) -> Iterator[None]:
-    """From before the callbacks' `setup` to the end of the run."""
+    """Keep the averages off the device, from before the callbacks' `setup` to the end of the run."""
     with ExitStack() as stack:
         for callback in _averagers(trainer):
             if isinstance(callback, WeightAveraging):
                 stack.enter_context(running_within(callback, "setup", partial(_copying, callback, engine, stack)))
-                stack.enter_context(running_within(callback, "_swap_models", partial(_showing_masters, engine)))
+                stack.enter_context(around_swaps(callback, partial(_showing_masters, engine)))
                 stack.enter_context(running_within(callback, "on_load_checkpoint", MappedPages))
             else:  # It would move the copy to its `device` in mid-run.
-                stack.enter_context(setting(callback, _device=None))
+                stack.enter_context(averaging_on(callback, None))
         yield
 
 
-def shard_averages(trainer: Trainer, partitioner: Partitioner) -> None:
+def shard_averages(trainer: Trainer, store: ShardStore) -> None:
     """Call before the module is sharded, at which any other parameter becomes whole again. Collective."""
-    team = partitioner.team
+    world = store.world
     for callback in _averagers(trainer):
-        if (average := callback._average_model) is None:
+        if (average := averaged_model(callback)) is None:
             continue
         rank_zero_info(f"lightning-zero3 keeps {type(callback).__name__}'s average with the optimizer's state.")
         for name, parameter in average.named_parameters():
             values = parameter.detach().to(HOST, master_dtype(parameter.dtype), copy=True).contiguous()
-            with team.attending:  # As the weights themselves, it starts from rank 0's values.
-                team.meet(what := f"the average of {name}")
-                team.broadcast(values.view(-1), what)
+            with world.channel.lock:  # As the weights themselves, it starts from rank 0's values.
+                world.exchange(what := f"the average of {name}")
+                world.channel.broadcast(values.view(-1), what)
             if isinstance(parameter, ShardedTensor):
                 parameter.zero3_binding = None
-            become(parameter, unfused.shard(partitioner, values, what))
-        average.to(partitioner.device)  # Only buffers move.
+            become(parameter, unfused.shard(store, values, what))
+        average.to(store.device)  # Only buffers move.
 
 
 def _averagers(trainer: Trainer) -> list[Averager]:
@@ -63,14 +64,14 @@ def _averagers(trainer: Trainer) -> list[Averager]:
 
 @contextmanager
 def _copying(callback: WeightAveraging, engine: Engine, run: ExitStack) -> Iterator[None]:
-    """It calls `configure_model` by itself, and warns that this will not be sharded."""
-    with setting(callback, _device=HOST), engine.building(), warnings.catch_warnings():
+    """Shard the model as the callback builds it: it calls `configure_model` by itself."""
+    with averaging_on(callback, HOST), engine.building(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*WeightAveraging doesn't support sharding")
         yield
-    if (average := callback._average_model) is not None:
+    if (average := averaged_model(callback)) is not None:
         run.enter_context(running_within(average, "update_parameters", partial(_showing_masters, engine)))
 
 
 def _showing_masters(engine: Engine) -> AbstractContextManager[None]:
-    """Or the swap of 16-bit values for each validation would wipe out the rest of the masters."""
-    return unfused.showing_masters(engine.partitioner.bound if engine.partitioner else ())
+    """Show fp32 masters. Swapping 16-bit values for each validation would wipe out their low bits."""
+    return unfused.showing_masters(engine.run.model.bound if engine.run else ())

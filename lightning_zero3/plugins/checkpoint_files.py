@@ -14,12 +14,13 @@ from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_zero3.checkpoint import archive, extension, files, reading, shards
+from lightning_zero3.checkpoint import archive, extension, files, reading
 from lightning_zero3.checkpoint.agreement import SAVING, alone, failing_together
-from lightning_zero3.checkpoint.background import Background, meeting_on
+from lightning_zero3.checkpoint.background import Background, exchanging_on
+from lightning_zero3.checkpoint.sharded import writing
 from lightning_zero3.checkpoint.single import SingleSave
-from lightning_zero3.plugins.engine import Engine
-from lightning_zero3.plugins.options import read_choice
+from lightning_zero3.engine.engine import Engine
+from lightning_zero3.engine.options import read_choice
 
 _FINDERS_FILES = (".lr_find_", ".scale_batch_size_")
 
@@ -50,7 +51,7 @@ class CheckpointFiles:
             in_background = type(plugin) is AsyncCheckpointIO and self._may_go_on
             return self._write(checkpoint, path, self._engine.snapshot_room_bytes() if in_background else None)
         self.check_plugin()
-        with failing_together(self.meet, SAVING):
+        with failing_together(self.exchange, SAVING):
             if is_first:
                 plugin.save_checkpoint(archive.with_plain_tensors(checkpoint), path, storage_options=storage_options)
 
@@ -67,7 +68,7 @@ class CheckpointFiles:
         """Wait for a save in the background, and raise its failure. `quietly`, after another failure, it is alone."""
         saving, self._saving = self._saving, None
         if saving is not None:
-            with suppress(Exception) if quietly else failing_together(self.meet, f"{SAVING} in the background"):
+            with suppress(Exception) if quietly else failing_together(self.exchange, f"{SAVING} in the background"):
                 saving.wait()
 
     def remove(self, path: str | Path) -> None:
@@ -91,34 +92,34 @@ class CheckpointFiles:
         local = files.local_path(path)
         is_sharded = local is not None and (local / files.INDEX).exists()
         is_ours = is_sharded or (self._is_stock and not str(path).startswith(("http://", "https://")))
-        if any(self.meet(reading.LOADING, is_ours)):  # A rank that does not see the folder must say so in step.
-            return reading.load(path, weights_only, self.meet, restored)
-        with failing_together(self.meet, reading.LOADING):
+        if any(self.exchange(reading.LOADING, is_ours)):  # A rank that does not see the folder must say so in step.
+            return reading.load(path, weights_only, self.exchange, restored)
+        with failing_together(self.exchange, reading.LOADING):
             checkpoint = self._strategy.checkpoint_io.load_checkpoint(path, weights_only=weights_only)
             extension.check_version(checkpoint, path)
         return checkpoint
 
-    def meet(self, what: str, value: Any) -> list[Any]:
-        """Before the ranks are launched there is nobody to meet, and this is no reason to launch them."""
-        return self._engine.join_team().meet(what, value) if torch.distributed.is_initialized() else [value]
+    def exchange(self, what: str, value: Any) -> list[Any]:
+        """Exchange `value` among the ranks, if they have been launched. This is no reason to launch them."""
+        return self._engine.join_world().exchange(what, value) if torch.distributed.is_initialized() else [value]
 
     def _write(self, checkpoint: dict[str, Any], path: str | Path, room_bytes: int | None) -> None:
         rank = self._strategy.global_rank
-        job = shards.prepare(checkpoint, rank, self.meet) if self._is_sharded else SingleSave(checkpoint, rank)
+        job = writing.prepare(checkpoint, rank, self.exchange) if self._is_sharded else SingleSave(checkpoint, rank)
         if room_bytes is None or not self._has_room_for(job, room_bytes):
-            return job.write(path, self.meet)
-        with failing_together(self.meet, SAVING):
+            return job.write(path, self.exchange)
+        with failing_together(self.exchange, SAVING):
             job.snapshot()
         # The thread has a group to itself. A single file is rank 0's work alone.
-        meet = meeting_on(self._engine.join_team().group("checkpoints", "gloo")) if self._is_sharded else alone
-        self._saving = Background(partial(job.write, path, meet), path, self._engine.timeout)
+        exchange = exchanging_on(self._engine.join_world().group("checkpoints", "gloo")) if self._is_sharded else alone
+        self._saving = Background(partial(job.write, path, exchange), path, self._engine.timeout)
 
-    def _has_room_for(self, job: SingleSave | shards.ShardedSave, room_bytes: int) -> bool:
-        with failing_together(self.meet, SAVING):
+    def _has_room_for(self, job: SingleSave | writing.ShardedSave, room_bytes: int) -> bool:
+        with failing_together(self.exchange, SAVING):
             nbytes = job.nbytes
-        team = self._engine.join_team()
-        needed = sum(theirs for rank, theirs in enumerate(team.meet(SAVING, nbytes)) if rank in team.node)
-        if not (has_room := all(team.meet(SAVING, needed <= room_bytes))):
+        world = self._engine.join_world()
+        needed = sum(theirs for rank, theirs in enumerate(world.exchange(SAVING, nbytes)) if rank in world.node)
+        if not (has_room := all(world.exchange(SAVING, needed <= room_bytes))):
             rank_zero_warn(
                 "Host memory, or `host_memory`, has no room for a copy of the checkpoint, so it is saved while "
                 "training waits instead of in the background."

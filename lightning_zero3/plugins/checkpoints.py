@@ -11,9 +11,9 @@ from lightning_zero3.checkpoint import extension, frozen, masters, matching
 from lightning_zero3.checkpoint.agreement import failing_together
 from lightning_zero3.checkpoint.pages import MappedPages
 from lightning_zero3.compat.checkpoint import assembly, folder, naming
+from lightning_zero3.engine.engine import Engine
+from lightning_zero3.engine.options import SWITCH, read_choice
 from lightning_zero3.plugins.checkpoint_files import CheckpointFiles
-from lightning_zero3.plugins.engine import Engine
-from lightning_zero3.plugins.options import SWITCH, read_choice
 
 
 class Checkpoints:
@@ -45,14 +45,14 @@ class Checkpoints:
 
     def load(self, path: str | Path, weights_only: bool | None) -> dict[str, Any]:
         self._loaded_path = path
-        if any(self.files.meet("the look for a DeepSpeed checkpoint", folder.is_checkpoint(path))):
+        if any(self.files.exchange("the look for a DeepSpeed checkpoint", folder.is_checkpoint(path))):
             self.files.finish_saving()
-            return assembly.load_for_lightning(path, weights_only, self.files.meet)
+            return assembly.load_for_lightning(path, weights_only, self.files.exchange)
         return self.files.load(path, weights_only)
 
     def restore_module(self, checkpoint: Mapping[str, Any], strict: bool) -> None:
         module, path = self._module, self._loaded_path
-        with failing_together(self.files.meet, "the check of a checkpoint's weights"):
+        with failing_together(self.files.exchange, "the check of a checkpoint's weights"):
             if "state_dict" not in checkpoint:
                 raise KeyError(f'{path} has no "state_dict", so it is not a Lightning checkpoint.')
             left_out = frozen.left_out_of(checkpoint)
@@ -65,7 +65,7 @@ class Checkpoints:
 
     def restore_optimizers(self, checkpoint: Mapping[str, Any]) -> None:
         optimizers, states = self._strategy.optimizers, checkpoint["optimizer_states"]
-        with failing_together(self.files.meet, "the check of a checkpoint's optimizer state"):
+        with failing_together(self.files.exchange, "the check of a checkpoint's optimizer state"):
             states = naming.fitted(states, optimizers, self._module)
             matching.check_optimizers(optimizers, states, self._module, self._loaded_path)
         masters.restore(self._module, extension.part(checkpoint, "masters"))

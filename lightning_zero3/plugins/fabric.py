@@ -1,4 +1,4 @@
-"""The strategy for Fabric. All the models that are set up share one partitioner, and so one budget."""
+"""The strategy for Fabric. All the models that are set up share one run, and so one budget."""
 
 import gc
 import os
@@ -12,26 +12,25 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 import torch
-from lightning.fabric import connector
 from lightning.fabric.accelerators import Accelerator
 from lightning.fabric.plugins import CheckpointIO, ClusterEnvironment
 from lightning.fabric.plugins.precision import DoublePrecision, HalfPrecision, MixedPrecision, Precision
 from lightning.fabric.strategies import DDPStrategy
-from lightning.fabric.strategies.strategy import _BackwardSyncControl
 from lightning.fabric.utilities.rank_zero import rank_zero_info
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_zero3.checkpoint import extension
+from lightning_zero3.engine import fabric_state
+from lightning_zero3.engine.engine import Engine
+from lightning_zero3.engine.options import read_options, read_start_method, read_timeout
+from lightning_zero3.engine.step_wrapper import StepWrapper
+from lightning_zero3.model.parameter import bindings_of
 from lightning_zero3.optim import clipping
-from lightning_zero3.partition.partitioner import bindings_of
-from lightning_zero3.plugins import fabric_state
 from lightning_zero3.plugins.checkpoint_files import CheckpointFiles
-from lightning_zero3.plugins.engine import Engine
 from lightning_zero3.plugins.launching import device_type_of, prepare_start
-from lightning_zero3.plugins.options import read_options, read_start_method, read_timeout
-from lightning_zero3.plugins.replica import Replica
+from lightning_zero3.plugins.lightning_private import BackwardSyncControl, in_notebook
 from lightning_zero3.plugins.spelling import naming_the_nearest
 
 T = TypeVar("T")
@@ -68,7 +67,7 @@ class Zero3FabricStrategy(DDPStrategy):
         self._files = CheckpointFiles(self, self._engine, state_dict_type)
         self._wanted_start = read_start_method(start_method)
         self._models, self._model_numbers = nn.ModuleDict(), count()
-        self._replicas: dict[str, weakref.ref[Replica]] = {}  # By the models' keys.
+        self._wrappers: dict[str, weakref.ref[StepWrapper]] = {}  # By the models' keys.
         self._being_set_up: nn.Module | None = None
         super().__init__(
             accelerator,
@@ -119,13 +118,13 @@ class Zero3FabricStrategy(DDPStrategy):
             super().module_to_device(module)
 
     @override
-    def setup_module(self, module: nn.Module) -> Replica:  # type: ignore[override]
+    def setup_module(self, module: nn.Module) -> StepWrapper:  # type: ignore[override]
         self._being_set_up, engine = None, self._engine
-        if engine.partitioner is None:
-            partitioner = engine.open(
-                self._models, self.root_device, self.precision.precision, os.getcwd(), rank_zero_info
+        if (run := engine.run) is None:
+            run = engine.open(
+                self._models, self.root_device, self.precision.precision, os.getcwd(), True, rank_zero_info
             )
-            partitioner.intake.refusal = "On several ranks, call `fabric.backward(loss)` instead of `loss.backward()`."
+            run.hooks.refusal = "On several ranks, call `fabric.backward(loss)` instead of `loss.backward()`."
         else:
             self._drop_abandoned_models()
         self._models[key := f"model{next(self._model_numbers)}"] = module
@@ -134,14 +133,15 @@ class Zero3FabricStrategy(DDPStrategy):
             for key, model in self._models.items()
             for name in getattr(model, "_ddp_params_and_buffers_to_ignore", ())
         }
-        replica = _FabricReplica(module, engine.shard(rank_zero_info, fitting=True), fitting=True)
-        replica.broadcast_buffers()
-        self._replicas[key] = weakref.ref(replica)
-        return replica
+        run.shard()
+        wrapper = _FabricStepWrapper(module, run.model, run.passes, run.store.world, fitting=True)
+        wrapper.broadcast_buffers()
+        self._wrappers[key] = weakref.ref(wrapper)
+        return wrapper
 
     @override
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        if self._engine.planner is None:
+        if self._engine.run is None:
             raise RuntimeError("Set the model up before its optimizer, or both with `fabric.setup(model, optimizer)`.")
         if id(optimizer) not in self._engine.offloaded:
             self._engine.attach([*self._engine.optimizers, optimizer])
@@ -151,14 +151,14 @@ class Zero3FabricStrategy(DDPStrategy):
 
     @wraps(DDPStrategy.backward, assigned=())  # If Fabric saw an override, it would refuse `autograd.grad` too.
     def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
-        if (planner := self._engine.planner) is None:
+        if (run := self._engine.run) is None:
             return super().backward(tensor, module, *args, **kwargs)
         try:
-            with planner.backward(), planner.partitioner.backward():
+            with run.passes.backward():
                 return super().backward(tensor, module, *args, **kwargs)
         except BaseException as error:
             if self.world_size > 1:  # Reductions are under way, and would keep this process and its peers waiting.
-                self._engine.give_up(error)
+                self._engine.abort(error)
             raise
 
     @override
@@ -170,18 +170,18 @@ class Zero3FabricStrategy(DDPStrategy):
         norm_type: float = 2.0,
         error_if_nonfinite: bool = True,
     ) -> Tensor:
-        if (partitioner := self._engine.partitioner) is None or float(norm_type) != 2:  # Right too, but much slower.
+        if (run := self._engine.run) is None or float(norm_type) != 2:  # Right too, but much slower.
             return super().clip_gradients_norm(module, optimizer, max_norm, norm_type, error_if_nonfinite)
         self.precision.unscale_gradients(optimizer)
-        norm = clipping.clip_by_norm(partitioner, self.precision.main_params(optimizer), max_norm, error_if_nonfinite)
+        norm = clipping.clip_by_norm(run.hooks, self.precision.main_params(optimizer), max_norm, error_if_nonfinite)
         return torch.tensor(norm, device=self.root_device)
 
     @override
     def clip_gradients_value(self, module: nn.Module, optimizer: Optimizer, clip_val: float) -> None:
-        if (partitioner := self._engine.partitioner) is None:
+        if (run := self._engine.run) is None:
             return super().clip_gradients_value(module, optimizer, clip_val)
         self.precision.unscale_gradients(optimizer)
-        return clipping.clip_by_value(partitioner, self.precision.main_params(optimizer), clip_val)
+        return clipping.clip_by_value(run.hooks, self.precision.main_params(optimizer), clip_val)
 
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
@@ -223,7 +223,7 @@ class Zero3FabricStrategy(DDPStrategy):
     ) -> dict[str, Any]:
         if isinstance(state, nn.Module | Optimizer):  # From `load_raw`: the whole file is its state dict.
             whole = self._files.load(path, weights_only, restored=None)
-            fabric_state.restore({"": state}, {"": whole}, strict, path, self._files.meet)
+            fabric_state.restore({"": state}, {"": whole}, strict, path, self._files.exchange)
             return {}
         state = state or {}
         large = {key: value for key, value in state.items() if isinstance(value, nn.Module | Optimizer)}
@@ -231,7 +231,7 @@ class Zero3FabricStrategy(DDPStrategy):
         if strict and (absent := [key for key in state if key not in checkpoint]):
             raise KeyError(f"The checkpoint {path} has no {absent[0]!r}. To load the rest, set `strict=False`.")
         targets = {key: value for key, value in large.items() if key in checkpoint}
-        fabric_state.restore(targets, checkpoint, strict, path, self._files.meet)
+        fabric_state.restore(targets, checkpoint, strict, path, self._files.exchange)
         checkpoint.pop(extension.KEY, None)
         for key in [key for key in state if key in checkpoint]:
             if hasattr(state[key], "state_dict") and hasattr(state[key], "load_state_dict"):
@@ -244,7 +244,7 @@ class Zero3FabricStrategy(DDPStrategy):
     def teardown(self) -> None:
         """Leave the models usable on the host, and free all else. Fabric does not call this by itself."""
         self._engine.close()
-        self._engine.kept_masters, self._models, self._replicas = {}, nn.ModuleDict(), {}
+        self._engine.kept_masters, self._models, self._wrappers = {}, nn.ModuleDict(), {}
         super().teardown()
 
     @classmethod
@@ -254,7 +254,7 @@ class Zero3FabricStrategy(DDPStrategy):
 
     @override
     def _configure_launcher(self) -> None:
-        method = prepare_start(self._wanted_start, self.world_size, connector._IS_INTERACTIVE)
+        method = prepare_start(self._wanted_start, self.world_size, in_notebook(of_fabric=True))
         if method is not None:
             self._start_method = method
             super()._configure_launcher()
@@ -268,12 +268,12 @@ class Zero3FabricStrategy(DDPStrategy):
         return self._being_set_up
 
     def _drop_abandoned_models(self) -> None:
-        """Those whose wrapper no rank holds any more, as in a loop over trials. Collective."""
+        """Drop the models whose wrapper no rank holds any more, as in a loop over trials. Collective."""
         gc.collect()
-        own = {key for key, replica in self._replicas.items() if replica() is None}
-        if abandoned := set.intersection(*self._engine.join_team().meet("the setting up of a model", own)):
+        own = {key for key, wrapper in self._wrappers.items() if wrapper() is None}
+        if abandoned := set.intersection(*self._engine.join_world().exchange("the setting up of a model", own)):
             for key in abandoned:
-                del self._replicas[key], self._models[key]
+                del self._wrappers[key], self._models[key]
             kept = set(bindings_of(self._models.parameters()))
             self._engine.attach(
                 optimizer
@@ -282,7 +282,7 @@ class Zero3FabricStrategy(DDPStrategy):
             )
 
 
-class _FabricReplica(Replica):
+class _FabricStepWrapper(StepWrapper):
     def __getstate__(self) -> NoReturn:
         raise TypeError(
             "What `fabric.setup` returns cannot be copied or pickled under lightning-zero3. Use its `.module`, as in "
@@ -290,7 +290,7 @@ class _FabricReplica(Replica):
         )
 
 
-class _SyncControl(_BackwardSyncControl):
+class _SyncControl(BackwardSyncControl):
     @override
     def no_backward_sync(self, module: nn.Module, enabled: bool) -> AbstractContextManager[None]:
-        return module.no_sync() if enabled and isinstance(module, Replica) else nullcontext()
+        return module.no_sync() if enabled and isinstance(module, StepWrapper) else nullcontext()

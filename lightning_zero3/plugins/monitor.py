@@ -11,8 +11,9 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_zero3.engine.run import Run
 from lightning_zero3.optim import clipping
-from lightning_zero3.partition.partitioner import Partitioner
+from lightning_zero3.plugins.lightning_private import logged_step
 from lightning_zero3.plugins.strategy import Zero3Strategy
 from lightning_zero3.storage.waits import Cause, Stopwatch
 
@@ -27,7 +28,7 @@ _ADVICE = {
 
 @dataclass
 class _Tally:
-    """Of some training batches."""
+    """The time that some training batches took, and lost."""
 
     steps: int = 0
     seconds: float = 0.0
@@ -47,7 +48,7 @@ class Zero3Monitor(Callback):
     """
 
     def __init__(self) -> None:
-        self._partitioner: Partitioner | None = None
+        self._run: Run | None = None
         self._stopwatch: Stopwatch | None = None
         self._recent, self._settled = _Tally(), _Tally()
         self._norms: dict[str, float] = {}
@@ -60,7 +61,7 @@ class Zero3Monitor(Callback):
         if not isinstance(trainer.strategy, Zero3Strategy):
             rank_zero_warn(f"`Zero3Monitor` has no effect under `{type(trainer.strategy).__name__}`.")
             return
-        self._partitioner, self._stopwatch = trainer.strategy._engine.partitioner, Stopwatch(pl_module.device)
+        self._run, self._stopwatch = trainer.strategy._engine.run, Stopwatch(pl_module.device)
         self._every_steps = trainer.log_every_n_steps or math.inf  # type: ignore[attr-defined]
         self._recent, self._settled = _Tally(), _Tally()
         self._first_step, self._reads_then = trainer.global_step, (0, 0)
@@ -73,10 +74,10 @@ class Zero3Monitor(Callback):
 
     @override
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
-        if self._partitioner is not None and self._recent.steps + 1 >= self._every_steps:
+        if self._run is not None and self._recent.steps + 1 >= self._every_steps:
             parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
             suffix = f"/{trainer.optimizers.index(optimizer)}" if optimizer in trainer.optimizers[1:] else ""
-            self._norms[f"grad_norm{suffix}"] = clipping.total_norm(self._partitioner, parameters)
+            self._norms[f"grad_norm{suffix}"] = clipping.total_norm(self._run.hooks, parameters)
 
     @override
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
@@ -89,8 +90,8 @@ class Zero3Monitor(Callback):
             self._settled.add(*batch)
         if self._recent.steps >= self._every_steps:
             metrics = {f"zero3/{name}": value for name, value in self._take_metrics(trainer).items()}
-            for logger in trainer.loggers:  # At the step that `self.log` gives this batch.
-                logger.log_metrics(metrics, trainer.fit_loop.epoch_loop._batches_that_stepped)
+            for logger in trainer.loggers:
+                logger.log_metrics(metrics, logged_step(trainer))
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -105,11 +106,11 @@ class Zero3Monitor(Callback):
         self._let_go()
 
     def _take_metrics(self, trainer: Trainer) -> dict[str, float]:
-        assert self._partitioner is not None and isinstance(trainer.strategy, Zero3Strategy)
+        assert self._run is not None and isinstance(trainer.strategy, Zero3Strategy)
         recent, self._recent, metrics, self._norms = self._recent, _Tally(), self._norms, {}
         for tier, uses in trainer.strategy.memory_usage().items():
             metrics[f"bytes/{tier}"] = float(sum(uses.values()))
-        cache, (hits_then, misses_then) = self._partitioner.cache, self._reads_then
+        cache, (hits_then, misses_then) = self._run.cache, self._reads_then
         hits, misses, self._reads_then = cache.hits - hits_then, cache.misses - misses_then, (cache.hits, cache.misses)
         metrics["prefetch_hits"] = hits / (hits + misses) if misses else 1.0
         metrics["step_s"] = recent.seconds / recent.steps
@@ -118,4 +119,4 @@ class Zero3Monitor(Callback):
     def _let_go(self) -> None:
         if self._stopwatch is not None:
             self._stopwatch.stop()
-        self._partitioner = self._stopwatch = None
+        self._run = self._stopwatch = None

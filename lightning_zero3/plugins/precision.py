@@ -1,4 +1,4 @@
-"""Lightning's precision plugins, with backward and clipping routed through the partitioner."""
+"""Lightning's precision plugins, with backward and clipping made to work on shards."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,9 +11,9 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_zero3.compat.loss_scale import LossScaler
+from lightning_zero3.engine.options import read_choice
+from lightning_zero3.engine.run import Run
 from lightning_zero3.optim import clipping
-from lightning_zero3.planning.planner import FixedPlanner
-from lightning_zero3.plugins.options import read_choice
 
 
 class Zero3Precision(Precision):
@@ -36,37 +36,36 @@ class Zero3Precision(Precision):
         if scaler is not None and name != "16-mixed":
             raise ValueError(f'Only "16-mixed" uses a loss scaler, but `scaler` was given with {precision!r}.')
         self.precision, self.scaler = name, scaler
-        self._planner: FixedPlanner | None = None
+        self._run: Run | None = None
         if isinstance(self, HalfPrecision):
             HalfPrecision.__init__(self, name)
 
     @override
     def backward(self, tensor: Tensor, model: LightningModule, optimizer: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
-        planner = self._running()
-        with planner.backward(), planner.partitioner.backward():  # `on_after_backward` sees the reduction's result.
+        with self._running().passes.backward():  # `on_after_backward` sees the reduction's result.
             super().backward(tensor, model, optimizer, *args, **kwargs)
 
     @override
     def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
-        clipping.clip_by_norm(self._running().partitioner, self._to_clip(optimizer), clip_val)
+        clipping.clip_by_norm(self._running().hooks, self._to_clip(optimizer), clip_val)
 
     @override
     def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
-        clipping.clip_by_value(self._running().partitioner, self._to_clip(optimizer), clip_val)
+        clipping.clip_by_value(self._running().hooks, self._to_clip(optimizer), clip_val)
 
     @override
     def teardown(self) -> None:
-        self._planner = None
+        self._run = None
 
     def _to_clip(self, optimizer: Optimizer) -> Iterator[Tensor]:
         if isinstance(self.scaler, LossScaler):  # A DeepSpeed program does not know that its loss is scaled.
             self.scaler.unscale_(optimizer)
         return self.main_params(optimizer)
 
-    def _running(self) -> FixedPlanner:
-        if self._planner is None:
+    def _running(self) -> Run:
+        if self._run is None:
             raise RuntimeError('`Zero3Precision` only works inside a Trainer run with `strategy="zero3_offload"`.')
-        return self._planner
+        return self._run
 
 
 class _Half(Zero3Precision, HalfPrecision):
@@ -96,7 +95,7 @@ class _ScaledHalf(_Half, _Mixed):
 
     def __init__(self, precision: str, scaler: Any) -> None:
         HalfPrecision.__init__(self, precision)  # type: ignore[arg-type]
-        self.scaler, self._planner = scaler, None
+        self.scaler, self._run = scaler, None
 
 
 _CLASSES: dict[str, type[Zero3Precision]] = {
@@ -110,7 +109,7 @@ _CLASSES: dict[str, type[Zero3Precision]] = {
 
 
 def converted(plugin: Precision, device_type: str | None) -> Zero3Precision:
-    """Our plugin in the place of a stock one, made ready for the accelerator if that is known."""
+    """Return our plugin in the place of a stock one, made ready for the accelerator if that is known."""
     if not isinstance(plugin, Zero3Precision):
         if type(plugin) not in (Precision, DoublePrecision, HalfPrecision, MixedPrecision):
             raise TypeError(
@@ -130,6 +129,6 @@ def with_scaler(precision: str, scaler: Any) -> Zero3Precision:
     return _ScaledHalf(precision, scaler) if is_scaled_half else Zero3Precision(precision, scaler)
 
 
-def connect(plugin: Precision, planner: FixedPlanner) -> None:
+def connect(plugin: Precision, run: Run) -> None:
     assert isinstance(plugin, Zero3Precision)
-    plugin._planner = planner
+    plugin._run = run

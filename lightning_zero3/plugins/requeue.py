@@ -1,7 +1,7 @@
 """Puts off SLURM's requeue signal until the ranks are between two batches.
 
 Lightning saves from inside the signal's handler, which interrupts each rank somewhere else: in an update that has
-reached half the chunks, or in a meeting.
+reached half the chunks, or in a collective.
 """
 
 import signal
@@ -11,9 +11,9 @@ from types import FrameType
 from typing import Any
 
 from lightning.pytorch.plugins.environments import ClusterEnvironment, SLURMEnvironment
-from lightning.pytorch.trainer.connectors.signal_connector import _HandlersCompose
 
-from lightning_zero3.partition.team import Team
+from lightning_zero3.distributed.world import World
+from lightning_zero3.plugins.lightning_private import SignalHandlers
 
 
 class _Postponed:
@@ -28,16 +28,16 @@ def postpone_requeue(environment: ClusterEnvironment | None) -> None:
     """Only Lightning's own handler is replaced. Lightning puts back the one before it when the run ends."""
     if (number := _signal_of(environment)) is not None and threading.current_thread() is threading.main_thread():
         handler = signal.getsignal(number)
-        if isinstance(handler, _HandlersCompose):
+        if isinstance(handler, SignalHandlers):
             signal.signal(number, _Postponed(handler))
 
 
-def serve_requeue(environment: ClusterEnvironment | None, join_team: Callable[[], Team]) -> None:
+def serve_requeue(environment: ClusterEnvironment | None, join_world: Callable[[], World]) -> None:
     """If the signal has come to any rank, save and requeue on all. Collective."""
     if (number := _signal_of(environment)) is None:
         return
     postponed = signal.getsignal(number)
-    if isinstance(postponed, _Postponed) and any(join_team().meet("the check for a requeue", postponed.is_due)):
+    if isinstance(postponed, _Postponed) and any(join_world().exchange("the check for a requeue", postponed.is_due)):
         postponed.handler(number, None)
         postponed.is_due = False  # Only now: the same signal may reach this rank later than another.
 

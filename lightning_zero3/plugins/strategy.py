@@ -1,4 +1,4 @@
-"""The strategy: DDP's launchers, collectives and hook order, with the partitioner in the place of its wrapper."""
+"""The strategy: DDP's launchers, collectives and hook order, with sharded parameters in the place of its wrapper."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -12,7 +12,6 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, Precision
 from lightning.pytorch.strategies import DDPStrategy
-from lightning.pytorch.trainer.connectors import accelerator_connector
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.seed import isolate_rng
@@ -23,18 +22,19 @@ from typing_extensions import override
 
 from lightning_zero3.checkpoint import extension, masters
 from lightning_zero3.compat.run import ConfiguredRun
+from lightning_zero3.engine.engine import Engine
+from lightning_zero3.engine.options import read_options, read_start_method, read_timeout
+from lightning_zero3.engine.step_wrapper import StepWrapper
 from lightning_zero3.optim.unfused import sharding_new_state
 from lightning_zero3.plugins.averaging import averages_off_the_device, shard_averages
 from lightning_zero3.plugins.checkpoints import Checkpoints
-from lightning_zero3.plugins.engine import Engine
+from lightning_zero3.plugins.finders.rate_finder import RateFinder
+from lightning_zero3.plugins.finders.tuning import allow_tuner_on_one_device, batch_size_finder_allowed, check_finders
 from lightning_zero3.plugins.launching import device_type_of, prepare_start
-from lightning_zero3.plugins.options import read_options, read_start_method, read_timeout
+from lightning_zero3.plugins.lightning_private import in_notebook
 from lightning_zero3.plugins.precision import connect, converted, with_scaler
-from lightning_zero3.plugins.rate_finder import RateFinder
-from lightning_zero3.plugins.replica import Replica
 from lightning_zero3.plugins.requeue import postpone_requeue, serve_requeue
 from lightning_zero3.plugins.spelling import naming_the_nearest
-from lightning_zero3.plugins.tuning import allow_tuner_on_one_device, batch_size_finder_allowed, check_finders
 
 T = TypeVar("T")
 
@@ -55,8 +55,8 @@ class Zero3Strategy(DDPStrategy):
             the host's memory. For "nvme" the default is `$ZERO3_NVME_PATH`, or else the Trainer's root folder.
         fetch: How a rank gets the shards of the others: "shared" memory, "all_gather", or "auto" for shared
             wherever that is possible.
-        update_route: Where offloaded state is updated: on the "cpu", "streamed" through the device, or "auto" for
-            both at once if that is faster.
+        update_route: Where offloaded state is updated: on the "cpu", or "streamed" through the device. "auto" is the
+            CPU, with part of the work put off until the next backward.
         state_dict_type: "full" for one ordinary checkpoint file, or "sharded" for a folder in which each rank writes
             its own shards. Either is recognised on loading.
         exclude_frozen_parameters: Leave parameters that were never trained out of checkpoints, as for LoRA. The
@@ -186,12 +186,12 @@ class Zero3Strategy(DDPStrategy):
         self.precision_plugin.convert_module(module := self.model)
 
         precision, folder = self.precision_plugin.precision, trainer.default_root_dir
-        partitioner = engine.open(module, self.root_device, precision, folder, rank_zero_info)
-        shard_averages(trainer, partitioner)
-        planner = engine.shard(rank_zero_info, fitting)
-        connect(self.precision_plugin, planner)
-        self.model = replica = Replica(module, planner, fitting)
-        replica.broadcast_buffers()
+        run = engine.open(module, self.root_device, precision, folder, fitting, rank_zero_info)
+        shard_averages(trainer, run.store)
+        run.shard()
+        connect(self.precision_plugin, run)
+        self.model = wrapper = StepWrapper(module, run.model, run.passes, run.store.world, fitting)
+        wrapper.broadcast_buffers()
         self._checkpoints.note_first_values()
 
         if fitting:
@@ -205,7 +205,7 @@ class Zero3Strategy(DDPStrategy):
     @override
     def setup_optimizers(self, trainer: Trainer) -> None:
         with (
-            sharding_new_state(self._engine.partitioner) if self._engine.partitioner else nullcontext(),
+            sharding_new_state(self._engine.run.store) if self._engine.run else nullcontext(),
             self._configured.configuring_optimizers(self, LRSchedulerConfig) if self._configured else nullcontext(),
         ):
             super().setup_optimizers(trainer)
@@ -223,18 +223,18 @@ class Zero3Strategy(DDPStrategy):
 
     @override
     def on_validation_start(self) -> None:
-        if isinstance(self.model, Replica) and self.model.fitting:  # The sanity check comes before training starts.
+        if isinstance(self.model, StepWrapper) and self.model.fitting:  # The sanity check comes before training starts.
             postpone_requeue(self.cluster_environment)
 
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         with self._checkpoints.files.in_the_foreground():
-            serve_requeue(self.cluster_environment, self._engine.join_team)
+            serve_requeue(self.cluster_environment, self._engine.join_world)
 
     @contextmanager
     @override
     def block_backward_sync(self) -> Iterator[None]:
-        with self.model.no_sync() if isinstance(self.model, Replica) else nullcontext():
+        with self.model.no_sync() if isinstance(self.model, StepWrapper) else nullcontext():
             yield
 
     @contextmanager
@@ -289,7 +289,7 @@ class Zero3Strategy(DDPStrategy):
 
     @override
     def on_exception(self, exception: BaseException) -> None:
-        self._engine.give_up(exception)
+        self._engine.abort(exception)
 
     @override
     def teardown(self) -> None:
@@ -297,7 +297,7 @@ class Zero3Strategy(DDPStrategy):
         changes, self._callback_changes = self._callback_changes, None
         if changes is not None:
             changes.close()
-        if isinstance(self.model, Replica):
+        if isinstance(self.model, StepWrapper):
             self.model = self.model.module
         self._engine.close()
         super().teardown()
@@ -309,7 +309,7 @@ class Zero3Strategy(DDPStrategy):
 
     @override
     def _configure_launcher(self) -> None:
-        method = prepare_start(self._wanted_start, self.world_size, accelerator_connector._IS_INTERACTIVE)
+        method = prepare_start(self._wanted_start, self.world_size, in_notebook(of_fabric=False))
         if method is not None:
             self._start_method = method
             super()._configure_launcher()
@@ -326,7 +326,7 @@ class Zero3Strategy(DDPStrategy):
         self._engine.require_room(self.optimizers, accumulating=trainer.accumulate_grad_batches > 1)
 
     def _attach_optimizers(self) -> None:
-        if self._engine.planner is not None and isinstance(self.model, Replica) and self.model.fitting:
+        if self._engine.run is not None and isinstance(self.model, StepWrapper) and self.model.fitting:
             self._engine.attach(self.optimizers)
 
 

@@ -20,7 +20,7 @@ from lightning_zero3.storage.worker import finish_own_stream, prepare_thread
 T = TypeVar("T")
 
 _LANES = 6  # Each reads, computes and writes a tile in turn, so together they do all three at once.
-_TILES = 5 * _LANES + 4  # A gradient, a master's two planes and two moments for each lane, and some for other threads.
+_TILES = 5 * _LANES + 4  # A gradient, a master's two buffers and two moments for each lane, and some for other threads.
 _LEAST_TILE_BYTES, _MOST_TILE_BYTES = 1 << 16, 8 << 20
 
 

@@ -30,24 +30,24 @@ class Transfer:
     result: Tensor
     source: Tensor | None = None  # Must not be freed or refilled until `done` has passed.
     done: torch.Event | None = None
-    home: torch.Stream | None = None  # The stream whose memory the device's end is.
+    owner: torch.Stream | None = None  # The stream whose memory the device's end is.
     cause: Cause = Cause.PCIE
 
     def wait(self) -> Tensor:
         """Order the current stream after the copy. The host runs on."""
-        if self.home is not None:
+        if self.owner is not None:
             self.settle()
-            if (current := torch.accelerator.current_stream(self.home.device_index)) != self.home:
-                current.wait_stream(self.home)
+            if (current := torch.accelerator.current_stream(self.owner.device_index)) != self.owner:
+                current.wait_stream(self.owner)
                 self.result.record_stream(current)
         return self.result
 
     def settle(self) -> None:
         """Make it safe to reuse the memory of both ends."""
-        if self.done is not None and self.home is not None:
+        if self.done is not None and self.owner is not None:
             if Stopwatch.running is None or not self.done.query():  # Timing what is over would only add its own cost.
                 with waiting_for(self.cause):
-                    self.home.wait_event(self.done)
+                    self.owner.wait_event(self.done)
             self.done = self.source = None
 
     def __del__(self) -> None:
@@ -77,10 +77,6 @@ class Streams:
         self._inward = torch.Stream(device) if device.type == "cuda" else None
         self._outward = torch.Stream(device) if device.type == "cuda" else None
 
-    @property
-    def is_fetching(self) -> bool:
-        return self._inward is not None and not self._inward.query()
-
     def scratch(self, numel: int, dtype: torch.dtype) -> Tensor:
         """Short-lived memory on the device. On the CPU, a large piece gets huge pages and stays out of the heap."""
         if self.device.type == "cpu" and numel * dtype.itemsize >= _OWN_MAPPING_BYTES:
@@ -92,8 +88,8 @@ class Streams:
         target = self.scratch(len(source), source.dtype)
         if isinstance(source, Tensor):
             return self._copy(self._inward, target, source)
-        home = torch.accelerator.current_stream(self.device) if self._inward is not None else None
-        last_use = home.record_event() if home is not None else None
+        owner = torch.accelerator.current_stream(self.device) if self._inward is not None else None
+        last_use = owner.record_event() if owner is not None else None
         self._note_copy(source.nbytes)
 
         def load() -> None:
@@ -102,7 +98,7 @@ class Streams:
             with torch.inference_mode(target.is_inference()):
                 source.read_into(target)
 
-        return Loading(target, home=home, job=source.disk.submit(load, is_fetch=True))
+        return Loading(target, owner=owner, job=source.disk.submit(load, is_fetch=True))
 
     def offload(self, target: Tensor, source: Tensor) -> Transfer:
         """Start a copy of `source`, which the current stream may still be computing."""
@@ -116,8 +112,8 @@ class Streams:
             return Transfer(result)
         with self._inward:
             wait()
-        home = torch.accelerator.current_stream(self.device)
-        return Transfer(result, source, self._inward.record_event(), home, Cause.RANKS)
+        owner = torch.accelerator.current_stream(self.device)
+        return Transfer(result, source, self._inward.record_event(), owner, Cause.RANKS)
 
     def mark(self) -> Callable[[], None]:
         """A function by which another thread can block until all compute and offloads queued so far have ended."""
@@ -144,8 +140,8 @@ class Streams:
         if stream is None:
             self._note_copy(source.nbytes)
             return Transfer(target.copy_(source))
-        home = torch.accelerator.current_stream(self.device)
-        stream.wait_stream(home)
+        owner = torch.accelerator.current_stream(self.device)
+        stream.wait_stream(owner)
         with stream:
             target.copy_(source, non_blocking=True)
-        return Transfer(target, source, stream.record_event(), home)
+        return Transfer(target, source, stream.record_event(), owner)

@@ -5,6 +5,9 @@ import weakref
 from collections import Counter
 from enum import Enum
 
+import torch
+
+HOST = torch.device("cpu")
 TILE_NUMEL = 1 << 22  # State moves between tiers in pieces of this size, whatever the size of a parameter.
 
 
@@ -19,7 +22,6 @@ class Role(Enum):
     MASTERS = "masters"
     GRADIENTS = "gradients"
     STATE = "optimizer state"
-    SPARE = "early updates"
 
 
 def format_bytes(nbytes: float) -> str:

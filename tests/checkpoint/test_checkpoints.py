@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch.plugins import MixedPrecision, TorchCheckpointIO
 
 from lightning_zero3.checkpoint import archive, files
-from lightning_zero3.partition.tensor import on_host
+from lightning_zero3.tensor.sharded import on_host
 from tests.support.oracle import CROWDED, DDP, ON_DEVICE, STARVED, assert_same, make_trainer, observe
 from tests.support.ranks import DEVICE
 from tests.support.resuming import FIXTURES, Resumable, final, run_six_epochs, save_after_fit, save_after_three_epochs

@@ -12,10 +12,11 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 
 from lightning_zero3 import Zero3Strategy
-from lightning_zero3.checkpoint import files, pieces, reading, shards
-from lightning_zero3.checkpoint.boxes import boxes_of
-from lightning_zero3.partition.layout import Span
-from lightning_zero3.partition.plane import Plane
+from lightning_zero3.checkpoint import files, reading
+from lightning_zero3.checkpoint.sharded import pieces, writing
+from lightning_zero3.checkpoint.sharded.boxes import boxes_of
+from lightning_zero3.shards.reader import ShardReader
+from lightning_zero3.tensor.layout import Span
 from tests.support import fabric as under_fabric
 from tests.support.commands import exported
 from tests.support.oracle import (
@@ -65,7 +66,7 @@ def test_boxes_cover_any_span_in_any_order_of_dimensions(shape):
 
 def lazily(main, trainer):
     """As for a large model: in several tiles, and read only when it is stored."""
-    with patch.object(pieces, "_SMALL_BYTES", 40), patch.object(shards, "TILE_NUMEL", 50):
+    with patch.object(pieces, "_SMALL_BYTES", 40), patch.object(writing, "TILE_NUMEL", 50):
         main(trainer)
 
 
@@ -95,7 +96,9 @@ def save_both_forms(folder):
             self.filter = nn.Parameter(torch.randn(5, 3, 4, 7).to(memory_format=torch.channels_last))
 
         def on_train_end(self):
-            with patch.object(Plane, "fetch", None if name == "sharded" else Plane.fetch):  # Own shards only.
+            with patch.object(
+                ShardReader, "fetch", None if name == "sharded" else ShardReader.fetch
+            ):  # Own shards only.
                 self.trainer.save_checkpoint(folder / name)
 
     for name in ("full", "sharded"):

@@ -8,13 +8,13 @@ import torch
 import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
-from lightning_zero3.estimate import memory
-from lightning_zero3.estimate.activations import Activations, layer_bytes
-from lightning_zero3.estimate.hardware import CONTEXT_BYTES, Hardware
-from lightning_zero3.estimate.pretrained import shape_of_pretrained
-from lightning_zero3.estimate.shape import Shape
-from lightning_zero3.estimate.timing import timing_of
-from lightning_zero3.estimate.training import Training
+from lightning_zero3.cli.estimate import memory
+from lightning_zero3.cli.estimate.activations import Activations, layer_bytes
+from lightning_zero3.cli.estimate.hardware import CONTEXT_BYTES, Hardware
+from lightning_zero3.cli.estimate.pretrained import shape_of_pretrained
+from lightning_zero3.cli.estimate.shape import Shape
+from lightning_zero3.cli.estimate.timing import timing_of
+from lightning_zero3.cli.estimate.training import Training
 from tests.support.cards import Card, planning_on
 from tests.support.oracle import make_trainer
 from tests.support.planning import CHUNKS, LAYER_BYTES, LAYERS, ROW_BYTES, Deep
@@ -117,6 +117,6 @@ def test_each_part_is_where_the_planner_puts_it(ranks, monkeypatch, changes):
     monkeypatch.setattr(memory, "_CHUNK_BYTES", LAYER_BYTES)
     monkeypatch.setattr(memory, "activations_of", lambda *_: Activations(0, 2 * ROW_BYTES, 0))
     shape = Shape((16 * 16,) * LAYERS, LAYERS, 16, 16, 16, 16, 0)
-    planes = memory.memory_of(shape, training, Hardware(1, capacity + CONTEXT_BYTES, 10**12)).planes
-    planned = {tier.value: {role.value: n for role, n in parts.items()} for tier, parts in planes.items() if parts}
+    buffers = memory.memory_of(shape, training, Hardware(1, capacity + CONTEXT_BYTES, 10**12)).buffers
+    planned = {tier.value: {role.value: n for role, n in parts.items()} for tier, parts in buffers.items() if parts}
     assert planned == real

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from lightning_zero3.cli import main
+from lightning_zero3.cli.survey import rates
 from lightning_zero3.ops.native import instruction_sets
-from lightning_zero3.survey import rates
 
 
 @pytest.fixture(autouse=True)

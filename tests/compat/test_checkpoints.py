@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_zero3 import cli, compat, ops
 from lightning_zero3.compat.checkpoint import assembly, folder, layout
-from lightning_zero3.partition.layout import Span
+from lightning_zero3.tensor.layout import Span
 from tests.support.files import MakesAFolder
 from tests.support.oracle import DDP, make_trainer
 from tests.support.record_checkpoints import CASES, SETTINGS, STEPS, Model, config_of

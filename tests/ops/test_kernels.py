@@ -130,7 +130,7 @@ def test_accumulate_follows_float64(backend, dtype, overwrite):
 
 @pytest.mark.parametrize("instruction_set", native.instruction_sets())
 @pytest.mark.parametrize("weight_dtype", DTYPES, ids=str)
-def test_an_update_into_other_memory_or_in_two_passes_gives_the_same_bits(instruction_set, weight_dtype):
+def test_an_update_in_two_passes_gives_the_same_bits(instruction_set, weight_dtype):
     kernels, step = native.NativeKernels(2, instruction_set), ADAMW.step(3)
     start, grad, *moments = torch.rand(4, 70_001, generator=torch.Generator().manual_seed(0))
 
@@ -140,11 +140,9 @@ def test_an_update_into_other_memory_or_in_two_passes_gives_the_same_bits(instru
     def same(first, second):
         return all(map(torch.equal, (first[0].value(), *first[1]), (second[0].value(), *second[1])))
 
-    wanted, source, target, split = fresh(), fresh(), fresh(), fresh()
+    wanted, split = fresh(), fresh()
     kernels.update(wanted[0], grad, wanted[1], step)
-    kernels.update(source[0], grad, source[1], step, into=target)
-    assert same(source, fresh()) and same(target, wanted)
-    kernels.update(split[0], grad, split[1], step, into=(split[0], [None, None]))
+    kernels.update(split[0], grad, split[1], step, stores_state=False)
     assert same(split, (wanted[0], moments))
     kernels.update_state(grad, split[1], step)
     assert same(split, wanted)

@@ -6,8 +6,7 @@ from unittest.mock import patch
 
 import pytest
 
-from lightning_zero3.optim import late, routes
-from lightning_zero3.storage import conveyor
+from lightning_zero3.optim import late
 from tests.support.cards import Card, RestlessCard, planning_on
 from tests.support.optimizers import OPTIMIZERS, Broad
 from tests.support.oracle import DDP, assert_same, observe, see
@@ -40,8 +39,6 @@ def _observe(name, options, card, in_time=True, **settings):
     with (
         planning_on(card),
         patch.multiple(late.LateState, _store_state=store_state, _on_gradient=on_gradient),
-        patch.multiple(routes, CPU_TURN_NUMEL=256, _LEAST_CONVEYOR_BYTES=0),
-        patch.multiple(conveyor, _LEAST_LANE_BYTES=3000, _MOST_LANE_BYTES=3000),
     ):
         return observe(partial(fit, name), options, delays=True, **settings), sum(passes)
 

@@ -7,7 +7,7 @@ import torch
 from torch import optim
 
 from lightning_zero3.optim.fused import FusedStep
-from lightning_zero3.partition.tensor import ShardedTensor
+from lightning_zero3.tensor.sharded import ShardedTensor
 from tests.support.optimizers import (
     OPTIMIZERS,
     OnMasters,

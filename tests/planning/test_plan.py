@@ -8,7 +8,7 @@ from lightning_zero3.planning.demand import Demand, size_of
 from lightning_zero3.planning.plan import Claim, count_kept
 
 
-def test_as_many_bundles_are_kept_as_fit_and_more_only_for_the_hosts_sake():
+def test_as_many_groups_are_kept_as_fit_and_more_only_for_the_hosts_sake():
     rng = random.Random(0)
     for _ in range(2000):
         claims = [Claim(14 * n, 0, rng.choice([0, 2 * n])) for n in rng.choices(range(9), k=rng.randrange(8))]

@@ -9,9 +9,9 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_zero3.partition.plane import Plane
 from lightning_zero3.planning import planner
 from lightning_zero3.plugins import strategy
+from lightning_zero3.shards.reader import ShardReader
 from lightning_zero3.storage import machine
 from lightning_zero3.storage.tiers import Role
 from tests.support.cards import Card, RestlessCard, allocate, planning_on
@@ -25,8 +25,8 @@ from tests.support.planning import (
     HookTakesMore,
     TenSteps,
     assert_moved_both_ways,
+    buffers,
     observe_on_card,
-    planes,
     run,
 )
 
@@ -36,19 +36,19 @@ FILLED_BYTES = 17 * 4 * LAYER_BYTES
 
 def test_a_model_that_fits_leaves_nothing_on_the_host(ranks):
     usages, told, _ = run(ranks(1), Deep, 2 * ALL_BYTES)
-    assert [(planes(usage, "device"), planes(usage, "host")) for usage in usages] == [(ALL_BYTES, 0)] * 6
+    assert [(buffers(usage, "device"), buffers(usage, "host")) for usage in usages] == [(ALL_BYTES, 0)] * 6
     assert len(told) == 1 and "10.0 kB of the device for activations" in told[0] and "host: nothing" in told[0]
 
 
 def test_a_larger_model_fills_the_card_and_the_tiers_add_up(ranks):
     usages, _, failures = run(ranks(1), Deep, 100_000)
-    assert planes(usages[-1], "device") == FILLED_BYTES and not failures
-    assert {planes(usage, "device") for usage in usages} == {ALL_BYTES - planes(usages[-1], "host")}
+    assert buffers(usages[-1], "device") == FILLED_BYTES and not failures
+    assert {buffers(usage, "device") for usage in usages} == {ALL_BYTES - buffers(usages[-1], "host")}
 
 
 def test_device_memory_caps_the_plan(ranks):
     usages, *_ = run(ranks(1), Deep, 2 * ALL_BYTES, {"device_memory": 90_000})
-    assert all(40_000 < planes(usage, "device") <= usage["device"].total() <= 90_000 for usage in usages)
+    assert all(40_000 < buffers(usage, "device") <= usage["device"].total() <= 90_000 for usage in usages)
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ class Longer(Deep):
 
 def test_room_is_made_for_a_longer_batch_and_taken_back_in_time(ranks):
     usages, _, failures = run(ranks(1), Longer, 100_000)
-    before, during, soon, later, again = (planes(usages[index], "device") for index in (2, 3, 10, -2, -1))
+    before, during, soon, later, again = (buffers(usages[index], "device") for index in (2, 3, 10, -2, -1))
     assert before == later == FILLED_BYTES > 20_000 > max(during, soon, again) and not failures
 
 
@@ -107,7 +107,7 @@ class Generates(Deep):
 
 def test_memory_is_watched_at_each_read(ranks):
     usages, _, failures = run(ranks(1), Generates, 120_000)
-    assert planes(usages[3], "device") > 80_000 > planes(usages[4], "device") and not failures
+    assert buffers(usages[3], "device") > 80_000 > buffers(usages[4], "device") and not failures
 
 
 class Holds(Deep):
@@ -118,15 +118,15 @@ class Holds(Deep):
 def test_the_plan_adapts_to_a_tensor_that_stays(ranks):
     usages, told, _ = run(ranks(1), Holds, 100_000)
     assert (
-        planes(usages[2], "device") == FILLED_BYTES
-        and 20_000 < planes(usages[-1], "device") < 50_000
+        buffers(usages[2], "device") == FILLED_BYTES
+        and 20_000 < buffers(usages[-1], "device") < 50_000
         and len(told) == 2
     )
 
 
 def test_the_device_takes_what_the_host_cannot_and_the_plan_says_so(ranks):
     usages, told, _ = run(ranks(1), Deep, 160_000, {"host_memory": WEIGHT_BYTES})
-    assert planes(usages[-1], "host") <= WEIGHT_BYTES and "The host can take back only" in told[0]
+    assert buffers(usages[-1], "host") <= WEIGHT_BYTES and "The host can take back only" in told[0]
 
 
 def test_without_room_on_the_host_the_operator_fails_as_it_would(ranks):
@@ -151,7 +151,7 @@ class Resumes(Deep):
 
 def test_a_model_that_fills_both_tiers_resumes(ranks):
     usages, *_ = run(ranks(1), Resumes, 120_000, {"host_memory": 90_000})
-    assert planes(usages[-1], "device") == planes(usages[0], "device")
+    assert buffers(usages[-1], "device") == buffers(usages[0], "device")
 
 
 def _on_a_full_host(*args, **kwargs):
@@ -182,14 +182,14 @@ class Accumulates(Deep):
 
 
 def _fetches_by_step(capacity):
-    def copy(plane, *args, real=Plane._copy):
-        if counter.counts and plane.role is Role.WEIGHTS:
-            counter.counts[-1][plane.name] += 1
-        return real(plane, *args)
+    def copy(reader, buffer, *args, real=ShardReader._copy):
+        if counter.counts and buffer.role is Role.WEIGHTS:
+            counter.counts[-1][buffer.name] += 1
+        return real(reader, buffer, *args)
 
     counter = CountsFetches()
     settings = {"accumulate_grad_batches": 3, "limit_val_batches": 0, "max_epochs": 1, "callbacks": [counter]}
-    with patch.object(Plane, "_copy", copy):
+    with patch.object(ShardReader, "_copy", copy):
         observe_on_card(Accumulates, CHUNKS, Card(capacity), **settings)
     return [max(counts.values()) for counts in counter.counts[:3]]
 
@@ -238,16 +238,16 @@ class Mixed(Program):
 
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize("options", [{}, {"fetch": "all_gather"}, {"update_route": "streamed"}], ids=str)
-def test_planes_may_move_at_any_moment(ranks, size, options):
+def test_buffers_may_move_at_any_moment(ranks, size, options):
     settings = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.3, "delays": True}
     usages, *_ = run(ranks(size), Shallow, 50_000, options, RestlessCard, **settings)
     assert_moved_both_ways(usages, "device", "host", ranks=size)
 
 
-def test_the_guard_leaves_autocast_alone_in_inference_mode(ranks):
+def test_the_retry_mode_leaves_autocast_alone_in_inference_mode(ranks):
     settings = {"precision": "bf16-mixed", "max_steps": 0}
     main = partial(_validate, Mixed)
-    assert ranks(1).run(_guarded, main, **settings) == ranks(1).run(observe, main, DDP, **settings)
+    assert ranks(1).run(_with_retries, main, **settings) == ranks(1).run(observe, main, DDP, **settings)
 
 
 class LoadsInWorkers(Program):
@@ -263,8 +263,8 @@ def _count_modes(_):
     return torch._C._len_torch_dispatch_stack()
 
 
-def test_the_guard_is_off_in_workers_and_in_familiar_batches(ranks):
-    (seen,) = ranks(1).run(_guarded, LoadsInWorkers.main, max_epochs=1)
+def test_the_retry_mode_is_off_in_workers_and_in_familiar_batches(ranks):
+    (seen,) = ranks(1).run(_with_retries, LoadsInWorkers.main, max_epochs=1)
     assert [value for name, value in seen if name == "modes"] == [(0, 1), (0, 0)]
 
 
@@ -272,7 +272,7 @@ def _validate(program, trainer):
     trainer().validate(program(), verbose=False)
 
 
-def _guarded(main, **settings):
+def _with_retries(main, **settings):
     with planning_on(Card(100_000)):
         return observe(main, {}, **settings)
 
@@ -291,14 +291,14 @@ class WakesLayers(Deep):
         assert Card.present.held + self.need(range(2)) <= Card.present.capacity
 
 
-def test_planes_that_come_after_the_plan_do_not_take_the_programs_room(ranks):
+def test_buffers_that_come_after_the_plan_do_not_take_the_programs_room(ranks):
     (usages,) = ranks(1).run(_small_window, WakesLayers, CHUNKS, Card(100_000), max_epochs=1, num_sanity_val_steps=0)
-    assert planes(usages[-1], "device") > 60_000
+    assert buffers(usages[-1], "device") > 60_000
 
 
 def test_a_host_that_is_just_large_enough_is_used(ranks):
     usages, *_ = run(ranks(1), Deep, 100_000, {"host_memory": ALL_BYTES + 100, "device_memory": 0})
-    assert planes(usages[-1], "host") == ALL_BYTES
+    assert buffers(usages[-1], "host") == ALL_BYTES
 
 
 class SuddenlyNeedsMore(Deep):

@@ -16,9 +16,9 @@ from torch._inductor import config as inductor_config
 from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
-from lightning_zero3.partition.partitioner import Partitioner
-from lightning_zero3.partition.source import Private
-from lightning_zero3.partition.tensor import ShardedTensor, become, on_host
+from lightning_zero3.model.sharded_model import ShardedModel
+from lightning_zero3.tensor.sharded import ShardedTensor, become, on_host
+from lightning_zero3.tensor.source import Private
 from tests.support.cards import Card, planning_on
 from tests.support.hugging_face import Transformer
 from tests.support.oracle import CROWDED, DDP, ON_DEVICE, STARVED, WIDTH, Program, assert_same, indices, observe, see
@@ -219,7 +219,7 @@ class Afterwards(Blocks):
     @classmethod
     def main(cls, trainer):
         model, ones = cls(), torch.ones(12, WIDTH)
-        with patch.object(Partitioner, "_has_room_for", lambda *_: cls.has_room):
+        with patch.object(ShardedModel, "_has_room_for", lambda *_: cls.has_room):
             trainer(max_epochs=1, limit_val_batches=0).fit(model)
             with torch.inference_mode():
                 see("afterwards", model.eval()(ones))
@@ -288,8 +288,8 @@ def watching_reads():
     """Yields, for each read, its dtype and how many earlier ones were still held. A read gives memory of its own."""
     reads, given, read = [], [], Private.read
 
-    def watched(home, dtype, device):
-        values = read(home, dtype, device).clone()
+    def watched(backing, dtype, device):
+        values = read(backing, dtype, device).clone()
         reads.append((dtype, sum(storage() is not None for storage in given)))
         given.append(weakref.ref(values.untyped_storage()))
         return values
@@ -323,8 +323,8 @@ def test_inductor_fetches_by_each_use_and_leaves_the_values_alone(twins):
     with watching_reads() as reads:
         compiled(inputs).sum().backward()
     assert reads == [(torch.float32, 0)] * 16
-    lent = {parameter.zero3_source.home: parameter.detach().clone().flatten() for parameter in sharded.parameters()}
-    with patch.object(Private, "read", lambda home, *_: lent[home]):
+    lent = {parameter.zero3_source.backing: parameter.detach().clone().flatten() for parameter in sharded.parameters()}
+    with patch.object(Private, "read", lambda backing, *_: lent[backing]):
         gradients = [torch.autograd.grad(model(inputs).sum(), inputs) for model in (compiled, plain)]
     torch.testing.assert_close(*gradients)
     assert all(map(torch.equal, lent.values(), (parameter.flatten() for parameter in plain.parameters())))

@@ -15,7 +15,7 @@ from lightning_zero3.storage.volume import Volume
 from tests.support.cards import Card, RestlessCard
 from tests.support.optimizers import OPTIMIZERS, fit
 from tests.support.oracle import OFFLOADED, Program, assert_matches_ddp, assert_same, make_trainer, observe, see
-from tests.support.planning import ALL_BYTES, Deep, HookTakesMore, TenSteps, assert_moved_both_ways, planes, run
+from tests.support.planning import ALL_BYTES, Deep, HookTakesMore, TenSteps, assert_moved_both_ways, buffers, run
 
 FOLDER = tempfile.gettempdir()
 ON_DISK = {"offload_parameters": "nvme", "offload_optimizer": "nvme", "nvme_path": FOLDER, "chunk_size": 512}
@@ -89,18 +89,18 @@ def spilling(host_bytes, size=1):
 
 def test_auto_puts_on_disk_only_what_overflows(ranks):
     usage = run(ranks(1), Deep, 60_000, spilling(90_000))[0][-1]
-    assert planes(usage, "device") > 30_000 and 85_000 < planes(usage, "host") <= 90_000
-    assert set(usage["disk"]) == {"optimizer state"} and sum(planes(usage, tier) for tier in usage) == ALL_BYTES
+    assert buffers(usage, "device") > 30_000 and 85_000 < buffers(usage, "host") <= 90_000
+    assert set(usage["disk"]) == {"optimizer state"} and sum(buffers(usage, tier) for tier in usage) == ALL_BYTES
     assert not run(ranks(1), Deep, 60_000, spilling(10**6))[0][-1]["disk"]
 
 
 @pytest.mark.parametrize("size", [1, 2])
 def test_the_device_gives_back_to_disk_when_the_host_is_full(ranks, size):
     usages, _, failures = run(ranks(size), HookTakesMore, 100_000, spilling(50_000, size), Card)
-    assert failures and planes(usages[3], "disk") > planes(usages[2], "disk")
+    assert failures and buffers(usages[3], "disk") > buffers(usages[2], "disk")
 
 
-def test_planes_may_move_among_three_tiers_at_any_moment(ranks):
+def test_buffers_may_move_among_three_tiers_at_any_moment(ranks):
     usages, *_ = run(ranks(1), TenSteps, 200_000, spilling(30_000), RestlessCard, accumulate_grad_batches=2)
     assert_moved_both_ways(usages, "device", "host", "disk")
 
@@ -155,7 +155,7 @@ class LosesItsDisk(Program):
 
     def on_before_optimizer_step(self, _):
         if self.global_step == 2 and self.global_rank == self.trainer.world_size - 1:
-            volume = self.trainer.strategy._engine.partitioner.store.disk.volume
+            volume = self.trainer.strategy._engine.run.store.allocator.disk.volume
             volume._queue = FailingQueue(volume._queue, self.fails_writes)
 
     def on_before_backward(self, loss):

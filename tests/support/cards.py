@@ -8,10 +8,10 @@ from unittest.mock import patch
 
 import torch
 
-from lightning_zero3.partition import placement
 from lightning_zero3.planning import planner
-from lightning_zero3.storage import conveyor
-from lightning_zero3.storage.gauge import Reading
+from lightning_zero3.shards import placement
+from lightning_zero3.storage import tile_streamer
+from lightning_zero3.storage.memory_probe import Reading
 
 
 class Card:
@@ -45,7 +45,7 @@ class Card:
 
 
 class RestlessCard(Card):
-    """Other programs come and go all the time, differently on each rank, so planes move at any moment."""
+    """Other programs come and go all the time, differently on each rank, so buffers move at any moment."""
 
     @cached_property
     def rng(self):
@@ -80,10 +80,10 @@ def planning_on(card):
         card.planner = self
 
     with (
-        patch.object(placement, "gauge_for", lambda *_: card),
+        patch.object(placement, "probe_for", lambda *_: card),
         patch.object(planner.Planner, "__init__", construct),
         patch.object(planner, "_LOOK_EVERY_S", 0),
-        patch.multiple(conveyor, _LEAST_LANE_BYTES=1536, _MOST_LANE_BYTES=1536),
+        patch.multiple(tile_streamer, _LEAST_LANE_BYTES=1536, _MOST_LANE_BYTES=1536),
         patch.object(Card, "present", card),
     ):
         yield card

@@ -16,8 +16,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_zero3 import Zero3Strategy
-from lightning_zero3.storage.conveyor import Conveyor
 from lightning_zero3.storage.streams import Streams
+from lightning_zero3.storage.tile_streamer import TileStreamer
 from lightning_zero3.storage.worker import Worker
 from tests.support.ranks import DEVICE, ON_GPU
 
@@ -129,7 +129,7 @@ class Program(L.LightningModule):
 @contextmanager
 def random_delays():
     """Hold up each job, each copy and the compute behind each copy, so that a missing wait changes the numbers."""
-    rng, run, copy, dispatch = random.Random(os.getpid()), Worker._run, Streams._copy, Conveyor._dispatch
+    rng, run, copy, dispatch = random.Random(os.getpid()), Worker._run, Streams._copy, TileStreamer._dispatch
 
     def late_run(*args):
         time.sleep(rng.choice([0, 0, 0.001, 0.005]))
@@ -144,16 +144,16 @@ def random_delays():
             torch.cuda._sleep(rng.choice([0, 0, 2_000_000]))
         return transfer
 
-    def late_load(self, load, stream, buffer):
-        if stream is not None:
-            with stream:
+    def late_tile(self, lane, *args):
+        if lane.stream is not None:
+            with lane.stream:
                 torch.cuda._sleep(rng.choice([0, 0, 500_000]))
-        return dispatch(self, load, stream, buffer)
+        return dispatch(self, lane, *args)
 
     with (
         patch.object(Worker, "_run", late_run),
         patch.object(Streams, "_copy", late_copy),
-        patch.object(Conveyor, "_dispatch", late_load),
+        patch.object(TileStreamer, "_dispatch", late_tile),
     ):
         yield
 

@@ -1,4 +1,4 @@
-"""Trains a deep model on a stand-in card, and records where its planes were."""
+"""Trains a deep model on a stand-in card, and records where its buffers were."""
 
 from collections import Counter
 from itertools import pairwise
@@ -89,15 +89,15 @@ def run(pool, program, capacity, options=(), card=Card, **settings):
     return results[0][1:]
 
 
-def planes(usage, tier):
-    return sum(usage[tier][role.value] for role in Role if role is not Role.SPARE)
+def buffers(usage, tier):
+    return sum(usage[tier][role.value] for role in Role)
 
 
 def assert_moved_both_ways(usages, *tiers, ranks=1):
-    """Each tier both gained and lost planes between the batches of `TenSteps`."""
-    usages = usages[1:]  # The first step has made the last plane, so any change from here on is a move.
+    """Each tier both gained and lost buffers between the batches of `TenSteps`."""
+    usages = usages[1:]  # The first step has made the last buffer, so any change from here on is a move.
     copies = {"device": ranks}  # The device's figure is one rank's; the host's is the whole node's.
-    assert len({sum(copies.get(tier, 1) * planes(usage, tier) for tier in usage) for usage in usages}) == 1
+    assert len({sum(copies.get(tier, 1) * buffers(usage, tier) for tier in usage) for usage in usages}) == 1
     for tier in tiers:
-        changes = [planes(after, tier) - planes(before, tier) for before, after in pairwise(usages)]
+        changes = [buffers(after, tier) - buffers(before, tier) for before, after in pairwise(usages)]
         assert min(changes) < 0 < max(changes), f"{tier}: {changes}"

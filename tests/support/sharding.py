@@ -3,17 +3,17 @@
 from contextlib import contextmanager
 from datetime import timedelta
 
-from lightning_zero3.partition.partitioner import Partitioner
-from lightning_zero3.partition.placement import Fetch, Options, Route
-from lightning_zero3.partition.team import Team
+from lightning_zero3.distributed.world import World
+from lightning_zero3.engine.run import Run
+from lightning_zero3.shards.placement import Fetch, Options, Route
 from lightning_zero3.storage.tiers import Tier
 from tests.support.ranks import DEVICE
 
 
 @contextmanager
-def sharded(module, device_bytes=0, chunk_bytes=1, autocast=None):
+def sharded(module, device_bytes=0, chunk_bytes=1, precision="32-true"):
     options = Options(Tier.HOST, Tier.HOST, device_bytes, None, chunk_bytes, Fetch.AUTO, Route.CPU)
-    partitioner = Partitioner(module, options, Team(0, 1, 0, timedelta(seconds=30)), DEVICE, autocast)
-    partitioner.adopt(everywhere=True)
-    yield partitioner
-    partitioner.close(together=True)
+    run = Run(module, options, World(0, 1, 0, timedelta(seconds=30)), DEVICE, precision, True, print)
+    run.shard()
+    yield run
+    run.close(together=True)

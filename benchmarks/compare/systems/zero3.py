@@ -27,7 +27,7 @@ class Llama(workload.Llama):
     def on_train_start(self) -> None:
         self.recorder.details = self.details
         # Listens to the norm that clipping takes. Reading `p.grad` for one would fetch every gradient.
-        accumulators = self.trainer.strategy._engine.partitioner.accumulators
+        accumulators = self.trainer.strategy._engine.run.hooks.accumulators
         take_norm = accumulators.norm
 
         def norm(*args: Any, **kwargs: Any) -> Any:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from lightning_zero3.checkpoint import extension
-from lightning_zero3.checkpoint.agreement import Meet, alone, failing_together
+from lightning_zero3.checkpoint.agreement import Exchange, alone, failing_together
 from lightning_zero3.checkpoint.nesting import identity
 from lightning_zero3.checkpoint.pages import MappedPages
 from lightning_zero3.checkpoint.reading import LOADING
@@ -24,10 +24,10 @@ from lightning_zero3.compat.checkpoint import folder, layout
 from lightning_zero3.compat.checkpoint.naming import NAMES
 from lightning_zero3.compat.loss_scale import saved_state
 from lightning_zero3.ops.master import master_dtype
-from lightning_zero3.partition.plane import HOST
-from lightning_zero3.partition.source import Home, Source
-from lightning_zero3.partition.tensor import wrap
 from lightning_zero3.storage.host import trim_heap
+from lightning_zero3.storage.tiers import HOST
+from lightning_zero3.tensor.sharded import wrap
+from lightning_zero3.tensor.source import Backing, Source
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -41,10 +41,10 @@ _POWER_OF_THE_GRADIENT = dict.fromkeys(["exp_avg", "exp_inf", "grad_avg", "momen
 _POWER_OF_THE_GRADIENT |= dict.fromkeys(["exp_avg_sq", "max_exp_avg_sq", "sum", "square_avg"], 2)
 
 
-def load(path: str | Path, weights_only: bool | None, meet: Meet = alone) -> dict[str, Any]:
+def load(path: str | Path, weights_only: bool | None, exchange: Exchange = alone) -> dict[str, Any]:
     """Collective."""
-    contents = folder.read(path, weights_only is not False, meet)
-    with failing_together(meet, LOADING):
+    contents = folder.read(path, weights_only is not False, exchange)
+    with failing_together(exchange, LOADING):
         try:
             return _Assembly(contents).checkpoint()
         except (layout.MisfitError, KeyError, IndexError) as error:
@@ -55,8 +55,8 @@ def load(path: str | Path, weights_only: bool | None, meet: Meet = alone) -> dic
             ) from error
 
 
-def load_for_lightning(path: str | Path, weights_only: bool | None, meet: Meet) -> dict[str, Any]:
-    checkpoint = load(path, weights_only, meet)
+def load_for_lightning(path: str | Path, weights_only: bool | None, exchange: Exchange) -> dict[str, Any]:
+    checkpoint = load(path, weights_only, exchange)
     if _LIGHTNINGS not in checkpoint:
         raise ValueError(
             f"{path} was saved by DeepSpeed without Lightning, so it has no loop state. Make a file of it with "
@@ -212,11 +212,13 @@ class _Assembly:
         self, name: str, shape: Sequence[int], flats: Sequence[Tensor], parts: layout.Parts, factor: int = 1
     ) -> Tensor:
         geometry = torch.empty(tuple(shape), dtype=flats[0].dtype, device="meta")
-        home = _InParts([flats[rank].detach()[span.slice] for rank, span in parts], geometry.dtype, factor, self._pages)
-        return wrap(Source(f"{name} of {self._folder}", geometry.numel(), home), geometry, HOST)
+        backing = _InParts(
+            [flats[rank].detach()[span.slice] for rank, span in parts], geometry.dtype, factor, self._pages
+        )
+        return wrap(Source(f"{name} of {self._folder}", geometry.numel(), backing), geometry, HOST)
 
 
-class _InParts(Home):
+class _InParts(Backing):
     copies_lazily = True
 
     def __init__(self, parts: list[Tensor], dtype: torch.dtype, factor: int, pages: Callable[[], MappedPages]) -> None:

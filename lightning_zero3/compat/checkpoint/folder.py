@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_zero3.checkpoint import files, reading
-from lightning_zero3.checkpoint.agreement import Meet, failing_together
+from lightning_zero3.checkpoint.agreement import Exchange, failing_together
 
 _FIRST_MODEL_FILES = ("mp_rank_00_model_states.pt", "zero_pp_rank_0_mp_rank_00_model_states.pt")
 _MOST_TAG_BYTES = 255
@@ -70,10 +70,10 @@ def is_checkpoint(path: str | Path) -> bool:
     return (local / "latest").is_file() or any(any(local.glob(f"{d}*rank_*_states.pt")) for d in ("", "checkpoint/"))
 
 
-def read(path: str | Path, weights_only: bool, meet: Meet) -> Contents:
+def read(path: str | Path, weights_only: bool, exchange: Exchange) -> Contents:
     """Collective: the ranks share the work of the checksums."""
-    share = reading.share_of_checks(path, meet)
-    with failing_together(meet, reading.LOADING):
+    share = reading.share_of_checks(path, exchange)
+    with failing_together(exchange, reading.LOADING):
         folder = _tagged_folder(files.local_path(path) or Path(path))
         _refuse_other_parallelisms(folder)
         first_file = next((folder / name for name in _FIRST_MODEL_FILES if (folder / name).exists()), None)
@@ -83,7 +83,7 @@ def read(path: str | Path, weights_only: bool, meet: Meet) -> Contents:
         first = _load(first_file, weights_only, reading.verify(first_file, slice(None)))
         others, optimizers = _other_files(folder, first, is_stage_3=first_file.name.startswith("zero"))
         is_zip = {file: reading.verify(file, share) for file in (*others, *optimizers)}
-    with failing_together(meet, reading.LOADING):
+    with failing_together(exchange, reading.LOADING):
         return Contents(
             folder,
             [first, *(_load(file, weights_only, is_zip[file]) for file in others)],

@@ -7,7 +7,7 @@ pieces of a sub-group end to end. Either way there is one flat tensor for each r
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-from lightning_zero3.partition.layout import Span
+from lightning_zero3.tensor.layout import Span
 
 Parts = list[tuple[int, Span]]  # In the parameter's order: a rank, and a span of its flat tensor.
 

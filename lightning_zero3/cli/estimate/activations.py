@@ -1,0 +1,52 @@
+"""The memory that the model's own passes need, from what each of a layer's operators keeps for backward. Pure.
+
+The operators are those of transformers' models, uncompiled and with fused attention, which keeps no scores.
+"""
+
+from typing import NamedTuple
+
+from lightning_zero3.cli.estimate.shape import Shape
+from lightning_zero3.cli.estimate.training import Training
+
+
+class Activations(NamedTuple):
+    saved_bytes: int  # When forward ends, the loss aside.
+    peak_bytes: int
+    backward_bytes: int  # What is still there once gradients are pouring out.
+
+
+def activations_of(shape: Shape, training: Training) -> Activations:
+    tokens, layer = training.tokens, training.tokens * layer_bytes(shape, training)
+    if training.checkpointing:
+        saved, recomputed = shape.layers * tokens * shape.hidden * training.dtype.itemsize, layer
+    else:
+        saved, recomputed = shape.layers * layer, 0
+    gradients = 2 * tokens * shape.mlp_width * training.compute_dtype.itemsize  # Into and out of one operator.
+    in_a_layer = recomputed + gradients + max(shape.numels) * training.dtype.itemsize
+    at_the_loss = tokens * (loss_bytes(shape, training) + _norm_bytes(shape, training, readers=1))
+    return Activations(saved, saved + max(at_the_loss, in_a_layer), saved * training.checkpointing + in_a_layer)
+
+
+def layer_bytes(shape: Shape, training: Training) -> int:
+    """What one layer keeps for one token."""
+    attention = 2 * (shape.query_width + shape.key_width)  # Queries, keys, values and the result.
+    mlp = (shape.activation_copies + 2 * shape.gated) * shape.mlp_width  # A gate adds its factor and the product.
+    norms = _norm_bytes(shape, training, readers=3) + _norm_bytes(shape, training, readers=1 + shape.gated)
+    norms += shape.more_normed_width * _unscaled_bytes(shape, training)
+    return (attention + mlp) * training.compute_dtype.itemsize + norms
+
+
+def loss_bytes(shape: Shape, training: Training) -> int:
+    """For one token: the log-probabilities, their gradient and that of the logits, in at least fp32."""
+    return 3 * shape.logits * max(training.dtype.itemsize, 4)
+
+
+def _norm_bytes(shape: Shape, training: Training, readers: int) -> int:
+    """With its result, of which each of the matrices that read it casts its own copy under autocast."""
+    copies = 1 if training.compute_dtype == training.dtype else readers
+    return shape.hidden * (_unscaled_bytes(shape, training) + copies * training.compute_dtype.itemsize)
+
+
+def _unscaled_bytes(shape: Shape, training: Training) -> int:
+    """For one element: a layer norm keeps its input, and an RMS norm that in fp32 and its result before the weight."""
+    return training.dtype.itemsize + max(training.dtype.itemsize, 4) * shape.rms_norm

@@ -1,0 +1,192 @@
+"""Where each part of a model goes, by the rules and constants of the planner that runs in training. Pure."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lightning_zero3.cli.estimate.activations import Activations, activations_of
+from lightning_zero3.cli.estimate.hardware import CONTEXT_BYTES, Hardware
+from lightning_zero3.cli.estimate.shape import Shape
+from lightning_zero3.cli.estimate.training import Training
+from lightning_zero3.planning.plan import Claim, count_kept
+from lightning_zero3.planning.planner import FIRST_SLACK, HEADROOM_SHARE, WINDOW_BYTES
+from lightning_zero3.planning.working_memory import MOST_TRANSIT_BYTES
+from lightning_zero3.shards.placement import BUFFERS_SHARE, CPU_WORKING_CHUNKS, WORKING_SHARE
+from lightning_zero3.storage.disk import Disk
+from lightning_zero3.storage.tiers import Role, Tier
+from lightning_zero3.storage.tile_streamer import TileStreamer
+from lightning_zero3.tensor.layout import pack
+
+_CHUNK_BYTES = 32 << 20  # The strategy's default.
+# Python, torch and CUDA in each rank: on an H100, runs of 1.1B to 13B peaked 1.7 to 1.9 GB above their buffers.
+GPU_PROCESS_BYTES = 1_750_000_000
+CPU_PROCESS_BYTES = 350_000_000  # The same without CUDA: a run of a tiny Llama peaked at 0.35 GB.
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes of one GPU, and of one node's host and disk."""
+
+    buffers: dict[Tier, Counter[Role]]
+    peaks: dict[Tier, int]
+    shortages: dict[Tier, int]  # Empty if the model fits.
+    activation_bytes: int
+    cache_bytes: int
+    fetched_bytes: int  # The weights that one pass reads and that are not on its GPU for good.
+    trained_numel: int
+    offloaded_numel: int  # Those of the trained parameters whose state is not on a GPU.
+
+    @property
+    def fits(self) -> bool:
+        return not self.shortages
+
+
+class _Chunk(NamedTuple):
+    numel: int
+    trained: bool
+    own: Counter[Role]  # One rank's shards.
+    read_bytes: int
+
+
+def memory_of(shape: Shape, training: Training, hardware: Hardware) -> Memory:
+    activations, chunks = activations_of(shape, training), _chunks(shape, training, hardware)
+    ranks, disk_bytes = hardware.node_ranks, hardware.disk_bytes
+    shared_bytes = 0
+    if shares_weights(training, hardware):
+        shared_bytes = sum(c.numel * training.parameter_bytes(c.trained, 1)[Role.WEIGHTS] for c in chunks)
+    process_bytes = ranks * (GPU_PROCESS_BYTES if hardware.gpus else CPU_PROCESS_BYTES)
+    window_bytes = min(CPU_WORKING_CHUNKS * _CHUNK_BYTES, sum(chunk.read_bytes for chunk in chunks))
+    beside_bytes = 0 if hardware.gpus else activations.peak_bytes + window_bytes
+    host_limit = hardware.host_bytes - process_bytes - beside_bytes
+    if disk_bytes:
+        staging_bytes = ranks * Disk.share_of(max(host_limit, 0) // ranks)
+        host_limit = min(host_limit, int(host_limit * BUFFERS_SHARE)) - staging_bytes
+        beside_bytes += staging_bytes
+
+    below_bytes = (max(host_limit - shared_bytes, 0) + disk_bytes) // ranks
+    kept = _count_on_device(chunks, activations, training, hardware, below_bytes)
+    on_device, offloaded = _total(chunks[:kept], 1), _total(chunks[kept:], ranks)
+    on_disk = _spilled(offloaded, host_limit - shared_bytes, training.offload) if disk_bytes else Counter()
+    on_host = offloaded - on_disk + Counter({Role.WEIGHTS: shared_bytes})
+
+    # A model is built on the host, and with "auto" its first batch leaves weights and gradients there too.
+    built_bytes = process_bytes + shape.numel * training.dtype.itemsize // hardware.nodes
+    everything = _total(chunks, ranks)
+    first_bytes = shared_bytes + everything[Role.WEIGHTS] + everything[Role.GRADIENTS]
+    held_bytes = max(on_host.total(), min(first_bytes, host_limit) if training.offload == "auto" else 0)
+
+    away = chunks if hardware.ranks > 1 else chunks[kept:]
+    cache_bytes, device_bytes, missing_bytes = _on_each_gpu(chunks, away, on_device, activations, training, hardware)
+    shortages = {
+        Tier.DEVICE: missing_bytes,
+        Tier.HOST: max(on_host.total() - host_limit, built_bytes - hardware.host_bytes),
+        Tier.DISK: on_disk.total() - disk_bytes,
+    }
+    return Memory(
+        buffers={Tier.DEVICE: on_device, Tier.HOST: on_host, Tier.DISK: on_disk},
+        peaks={
+            Tier.DEVICE: device_bytes,
+            Tier.HOST: max(built_bytes, process_bytes + beside_bytes + held_bytes),
+            Tier.DISK: on_disk.total(),
+        },
+        shortages={tier: nbytes for tier, nbytes in shortages.items() if nbytes > 0},
+        activation_bytes=activations.peak_bytes,
+        cache_bytes=cache_bytes,
+        fetched_bytes=sum(chunk.read_bytes for chunk in away),
+        trained_numel=sum(chunk.numel for chunk in chunks if chunk.trained),
+        offloaded_numel=sum(chunk.numel for chunk in chunks[kept:] if chunk.trained),
+    )
+
+
+def shares_weights(training: Training, hardware: Hardware) -> bool:
+    return hardware.ranks > 1 and training.offload in ("auto", "cpu")
+
+
+def _chunks(shape: Shape, training: Training, hardware: Hardware) -> list[_Chunk]:
+    """In the planner's order of merit. Every parameter is taken to be trained in the same share."""
+    chunks, shared = [], shares_weights(training, hardware)
+    for trained, share in ((False, 1 - training.trainable), (True, training.trainable)):
+        costs = training.parameter_bytes(trained, hardware.ranks)
+        if shared:
+            del costs[Role.WEIGHTS]
+        numels = [round(numel * share) for numel in shape.numels] if share else []
+        for members in pack(numels, _CHUNK_BYTES // training.dtype.itemsize):
+            numel = sum(numels[index] for index in members)
+            own = Counter({role: numel * cost // hardware.ranks for role, cost in costs.items()})
+            chunks.append(_Chunk(numel, trained, own, numel * training.read_dtype(trained).itemsize))
+    return chunks
+
+
+def _total(chunks: list[_Chunk], ranks: int) -> Counter[Role]:
+    return +Counter({role: ranks * sum(chunk.own[role] for chunk in chunks) for role in Role})
+
+
+def _room_bytes(activations: Activations, training: Training, hardware: Hardware, with_headroom: bool = True) -> int:
+    """As `Planner._room_bytes`."""
+    capacity = hardware.gpu_bytes - CONTEXT_BYTES
+    headroom = HEADROOM_SHARE * activations.peak_bytes + FIRST_SLACK * capacity
+    room = capacity - activations.peak_bytes - int(headroom) * with_headroom
+    return room if training.device_memory is None else min(room, training.device_memory)
+
+
+def _window_bytes(chunks: list[_Chunk], hardware: Hardware) -> int:
+    weights = [chunk.read_bytes for chunk in chunks]
+    return min(WINDOW_BYTES + 3 * max(weights), sum(weights), (hardware.gpu_bytes - CONTEXT_BYTES) // 8)
+
+
+def _count_on_device(
+    chunks: list[_Chunk], activations: Activations, training: Training, hardware: Hardware, below_bytes: int
+) -> int:
+    if not hardware.gpus or training.offload != "auto":
+        return len(chunks) if hardware.gpus and training.offload == "none" else 0
+    claims = []
+    for chunk in chunks:  # As `Mover._claim`.
+        cached = chunk.read_bytes if training.accumulate > 1 or not chunk.trained else 0
+        claims.append(Claim(chunk.own.total(), cached * (hardware.ranks > 1), cached))
+    room = _room_bytes(activations, training, hardware) - _window_bytes(chunks, hardware)
+    # What overflows the host takes the device's headroom, but never the room of the running operator's weight.
+    most = _room_bytes(activations, training, hardware, with_headroom=False) - max(c.read_bytes for c in chunks)
+    bare = [Claim(claim.nbytes) for claim in claims]
+    return min(count_kept(claims, room, below_bytes), count_kept(bare, most, sum(claim.nbytes for claim in bare)))
+
+
+def _spilled(offloaded: Counter[Role], host_bytes: int, offload: str) -> Counter[Role]:
+    """The host is filled in the order in which buffers are made. A chunk's master is made with its state."""
+    spilled: Counter[Role] = Counter()
+    for roles in ([Role.WEIGHTS], [Role.GRADIENTS], [Role.MASTERS, Role.STATE]):
+        nbytes = sum(offloaded[role] for role in roles)
+        staying = 0 if offload == "nvme" and Role.GRADIENTS not in roles else min(nbytes, max(host_bytes, 0))
+        spilled += Counter({role: -(-offloaded[role] * (nbytes - staying) // max(nbytes, 1)) for role in roles})
+        host_bytes -= staying
+    return spilled
+
+
+def _on_each_gpu(
+    chunks: list[_Chunk],
+    away: list[_Chunk],
+    buffers: Counter[Role],
+    activations: Activations,
+    training: Training,
+    hardware: Hardware,
+) -> tuple[int, int, int]:
+    """The bytes of the cache, of the peak, and those that are missing. The chunks that are `away` are fetched."""
+    if not hardware.gpus:
+        return 0, 0, 0
+    capacity, limit, held = hardware.gpu_bytes - CONTEXT_BYTES, training.device_memory, buffers.total()
+    if training.offload == "auto":  # As `Planner._working_bytes`.
+        spare = _room_bytes(activations, training, hardware, with_headroom=False) - held
+        least = min(_window_bytes(chunks, hardware), spare // 2)
+        working = max(_room_bytes(activations, training, hardware) - held, least, 0)
+    else:
+        working = int(capacity * WORKING_SHARE) if limit is None else max(min(limit, capacity) - held, 0)
+
+    # As `WorkingMemory.share_out`, but each use takes only what it has data for.
+    transit, streamer = min(working // 4, MOST_TRANSIT_BYTES), TileStreamer.share_of(working)
+    cache = min(working - transit - streamer, sum(chunk.read_bytes for chunk in away))
+    gradient_bytes = sum(chunk.numel for chunk in away if chunk.trained) * training.dtype.itemsize
+    transit, streamer = min(transit, gradient_bytes), streamer if gradient_bytes else 0
+    running = max((chunk.read_bytes for chunk in away), default=0)
+    peak = held + max(cache, running) + streamer + max(activations.peak_bytes, activations.backward_bytes + transit)
+    if training.offload == "auto":  # The planner gives up all but the running operator's weight.
+        peak = max(min(peak, capacity), held + running + activations.peak_bytes)
+    return cache, peak, max(peak - capacity, 0 if limit is None else held - limit)

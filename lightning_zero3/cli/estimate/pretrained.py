@@ -1,0 +1,133 @@
+"""The shape of a Hugging Face model, from its config alone. Only classes that transformers ships are built."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_zero3.cli.estimate.documents import read_json
+from lightning_zero3.cli.estimate.shape import Shape
+
+_MOST_LAYERS, _MOST_EXPERTS = 1_000, 10_000  # Even on the meta device, each takes time to build.
+_MLP_WIDTHS = ("intermediate_size", "n_inner", "d_ff", "ffn_dim", "encoder_ffn_dim", "ffn_hidden_size", "hidden_dim")
+_EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
+_GATES = ("gate_proj", "gate_up_proj", ".w3.", ".wi_1.")
+_WRITTEN_OUT = ("gelu_new", "gelu_fast")  # These run as separate operators, which keep three more tensors.
+_WAY_OUT = "Give the parameter count instead, such as 6.7B."
+
+
+def shape_of_pretrained(name: str) -> Shape:
+    """`name` is a folder, a config file, or a model on the Hub."""
+    try:
+        import transformers
+    except ImportError as error:
+        raise ImportError(f"Reading {name!r} needs `pip install transformers` ({error}). {_WAY_OUT}") from error
+
+    settings = read_json(_config_file(name))
+    kind = settings.get("model_type")
+    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+        raise ValueError(
+            f"transformers {transformers.__version__} does not know the model type of {name!r}, {kind!r}, and a "
+            f"model's own code is never run. {_WAY_OUT}"
+        )
+    try:
+        config = transformers.AutoConfig.for_model(**_vetted(settings))
+        shape = _shape(config, _build(transformers, config), settings.get("tie_word_embeddings") is False)
+    except Exception as error:  # A model's constructor may raise anything at a config that it does not like.
+        raise ValueError(f"Cannot plan {name!r}: {str(error).rstrip('.')}. {_WAY_OUT}") from error
+    quantized = ("The weights are planned unquantized, since the strategy takes no others.",)
+    return replace(shape, assumptions=shape.assumptions + quantized * ("quantization_config" in settings))
+
+
+def _config_file(name: str) -> Path:
+    path = Path(name).expanduser()
+    if path.is_dir() and not (path / "config.json").exists():
+        raise ValueError(f"{name!r} has no config.json. For an adapter, give its base model and --trainable.")
+    if path.exists():
+        return path / "config.json" if path.is_dir() else path
+    if name.startswith(("/", ".", "~")) or name.endswith(".json"):
+        raise ValueError(f"{name!r} does not exist.")
+    try:
+        from huggingface_hub import hf_hub_download
+
+        return Path(hf_hub_download(name, "config.json"))
+    except Exception as error:  # The Hub's client has its own errors, and those of whichever library does its HTTP.
+        cause = str(error).strip().partition("\n")[0]
+        raise ValueError(
+            f"{name!r} is not a folder or a parameter count such as 6.7B, and the Hugging Face Hub gave no config "
+            f"for it ({cause}). A gated model needs `hf auth login`."
+        ) from error
+
+
+def _vetted(settings: dict[str, Any]) -> dict[str, Any]:
+    """Without what could make transformers fetch code: an `attn_implementation` may name a kernel on the Hub."""
+    for key, value in settings.items():
+        most = _MOST_EXPERTS if key in _EXPERTS else _MOST_LAYERS if key.endswith(("layers", "layer")) else None
+        if most and isinstance(value, int) and value > most:
+            raise ValueError(f"its {key} is {value:,}, and the limit is {most:,}")
+    return {
+        key: _vetted(value) if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if "_implementation" not in key and key not in ("auto_map", "quantization_config")
+    }
+
+
+def _build(transformers: Any, config: Any) -> nn.Module:
+    text = config.get_text_config()
+    if not all(_first(text, key) for key in ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")):
+        raise ValueError("it is not a transformer of text, so its activations are not known")
+    named = getattr(transformers, (config.architectures or [""])[0], None)
+    with torch.device("meta"):
+        if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
+            return named(config)
+        is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder
+        auto = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
+        return auto.from_config(config, trust_remote_code=False)
+
+
+def _shape(config: Any, model: Any, untied: bool) -> Shape:
+    text = config if config.is_encoder_decoder else config.get_text_config()
+    hidden, heads, layers = text.hidden_size, text.num_attention_heads, text.num_hidden_layers
+    if config.is_encoder_decoder:
+        layers += _first(text, "num_decoder_layers", "decoder_layers") or layers
+    head_width = _first(text, "head_dim", "d_kv") or hidden // heads
+    expert_width = _first(text, "moe_intermediate_size", *_MLP_WIDTHS) or 4 * hidden
+    experts = _first(text, *_EXPERTS) or 1
+    activation = next(filter(None, (getattr(text, key, None) for key in ("hidden_act", "activation_function"))), None)
+    head, numels = model.get_output_embeddings(), [parameter.numel() for parameter in model.parameters()]
+    if untied and head is not None and head.weight is model.get_input_embeddings().weight:
+        numels.append(head.weight.numel())  # transformers 5 ties any T5's head, and unties it as the weights load.
+    query_width, key_width = heads * head_width, (_first(text, "num_key_value_heads") or heads) * head_width
+    norms = [name for name, module in model.named_modules() if type(module).__name__.endswith("Norm")]
+    normed = sum({"q_norm": query_width, "k_norm": key_width}.get(name.rpartition(".")[2], hidden) for name in norms)
+    shape = Shape(
+        numels=tuple(numels),
+        layers=layers,
+        hidden=hidden,
+        query_width=query_width,
+        key_width=key_width,
+        mlp_width=expert_width * (_first(text, "num_experts_per_tok") or 1),
+        logits=0 if head is None else len(head.weight),
+        gated=any(gate in name for name, _ in model.named_parameters() for gate in _GATES),
+        rms_norm=any(type(module).__name__.endswith(("RMSNorm", "T5LayerNorm")) for module in model.modules()),
+        more_normed_width=max((normed - hidden) // layers - 2 * hidden, 0),
+        activation_copies=5 if activation in _WRITTEN_OUT else 2,
+        longest_sequence=_first(text, "max_position_embeddings"),
+    )
+    tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding) or module is head}
+    found = sum(parameter.numel() for parameter in model.parameters() if parameter not in tables)
+    expected = layers * sum(replace(shape, mlp_width=experts * expert_width).layer_matrices)
+    if abs(found - expected) <= found / 20 and not config.is_encoder_decoder and not _first(text, "kv_lora_rank"):
+        return shape
+    rough = (
+        f"The model is not one plain stack of layers, so its activations and time are rough: those of {layers} "
+        f"layers of width {hidden:,} that every token passes through."
+    )
+    return replace(shape, assumptions=(rough,))
+
+
+def _first(config: Any, *keys: str) -> int | None:
+    """Each family has its own names."""
+    return next((value for key in keys if isinstance(value := getattr(config, key, None), int) and value > 0), None)

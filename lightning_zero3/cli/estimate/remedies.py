@@ -1,0 +1,88 @@
+"""What would make a model fit. Each remedy is a set of the command's flags, and has been planned and found to. Pure."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from lightning_zero3.cli.estimate.hardware import Hardware
+from lightning_zero3.cli.estimate.memory import memory_of
+from lightning_zero3.cli.estimate.shape import Shape
+from lightning_zero3.cli.estimate.training import Training
+from lightning_zero3.storage.tiers import Tier
+
+Change = tuple[str, dict[str, Any]]  # A flag, and the fields that it sets.
+
+_GB = 10**9
+_MOST_GB = 1 << 19
+_MOST_GPU_GB = 300  # About the largest card that is sold.
+
+
+def remedies_for(shape: Shape, training: Training, hardware: Hardware) -> list[str]:
+    """Single changes if any is enough. Otherwise the GPU is relieved first, and changes come on top of that."""
+    if singles := list(_changes(shape, training, hardware)):
+        return singles
+    flags = []
+    for flag, fields in [*_leaner(training), *_smaller_batches(training)[-1:]]:
+        if Tier.DEVICE in memory_of(shape, training, hardware).shortages:
+            training = replace(training, **fields)
+            flags.append(flag)
+    if Tier.DEVICE in memory_of(shape, training, hardware).shortages:
+        gb = _least_gb(shape, training, replace(hardware, host_bytes=_MOST_GB * _GB), "gpu_bytes", _MOST_GPU_GB)
+        if gb is None:
+            return []
+        hardware = replace(hardware, gpu_bytes=gb * _GB)
+        flags.append(f"--gpu-memory {gb}GB")
+    if memory_of(shape, training, hardware).fits:
+        return [" ".join(flags)]
+    return [" ".join([*flags, more]) for more in _changes(shape, training, hardware)]
+
+
+def _leaner(training: Training) -> list[Change]:
+    changes: list[Change] = [
+        ("--offload auto", {"offload": "auto"}),
+        ("--device-memory auto", {"device_memory": None}),
+        ("--activation-checkpointing", {"checkpointing": True}),
+        ("--precision bf16-true", {"precision": "bf16-true"}),
+    ]
+    return [(flag, fields) for flag, fields in changes if replace(training, **fields) != training]
+
+
+def _smaller_batches(training: Training) -> list[Change]:
+    """Halved again and again, in whole sequences."""
+    sequences = -(-training.tokens // training.sequence)
+    counts = [(sequences >> halvings) * training.sequence for halvings in range(1, sequences.bit_length())]
+    return [(f"--tokens {tokens}", {"tokens": tokens}) for tokens in counts]
+
+
+def _changes(shape: Shape, training: Training, hardware: Hardware) -> Iterator[str]:
+    """Of each kind of change, the least that is enough."""
+    adapters: list[Change] = [("--trainable 1%", {"trainable": 0.01})] * (training.trainable > 0.01)
+    for choices in (*([each] for each in _leaner(training)), _smaller_batches(training), adapters):
+        yield from [flag for flag, new in choices if memory_of(shape, replace(training, **new), hardware).fits][:1]
+    if training.offload in ("auto", "nvme"):
+        yield from _with_a_disk(shape, training, hardware)
+    if gb := _least_gb(shape, training, hardware, "host_bytes"):
+        yield f"--host-memory {gb}GB"
+    if hardware.gpus and (gb := _least_gb(shape, training, hardware, "gpu_bytes", _MOST_GPU_GB)):
+        yield f"--gpu-memory {gb}GB"
+    for name, counts in (("gpus", (2, 4, 8) if hardware.gpus else ()), ("nodes", (2, 4, 8, 16, 32, 64))):
+        more: list[Change] = [(f"--{name} {n}", {name: n}) for n in counts if n > getattr(hardware, name)]
+        yield from [flag for flag, new in more if memory_of(shape, training, replace(hardware, **new)).fits][:1]
+
+
+def _with_a_disk(shape: Shape, training: Training, hardware: Hardware) -> Iterator[str]:
+    """No disk helps a host that is too small to build the model in, so that may have to grow as well."""
+    if disk_gb := _least_gb(shape, training, hardware, "disk_bytes"):
+        yield f"--nvme {disk_gb}GB"
+    elif host_gb := _least_gb(shape, training, replace(hardware, disk_bytes=_MOST_GB * _GB), "host_bytes"):
+        disk_gb = _least_gb(shape, training, replace(hardware, host_bytes=host_gb * _GB), "disk_bytes")
+        yield f"--host-memory {host_gb}GB --nvme {disk_gb}GB"
+
+
+def _least_gb(shape: Shape, training: Training, hardware: Hardware, name: str, most_gb: int = _MOST_GB) -> int | None:
+    def is_enough(gb: int) -> bool:
+        size: dict[str, Any] = {name: gb * _GB}
+        return memory_of(shape, training, replace(hardware, **size)).fits
+
+    return 1 + bisect_left(range(1, most_gb), True, key=is_enough) if is_enough(most_gb) else None

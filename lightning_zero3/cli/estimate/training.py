@@ -1,0 +1,47 @@
+"""How a model is trained, and what that makes each parameter cost. Pure."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+
+from lightning_zero3.cli.estimate.choices import PRECISIONS, STATES
+from lightning_zero3.ops.master import REST_DTYPE, master_dtype
+from lightning_zero3.shards.chunk import weight_dtype
+from lightning_zero3.storage.tiers import Role
+
+
+@dataclass(frozen=True)
+class Training:
+    tokens: int  # In one batch of one rank.
+    sequence: int
+    precision: str = "bf16-true"
+    optimizer: str = "adamw"
+    checkpointing: bool = False
+    trainable: float = 1.0  # The share of the parameters.
+    accumulate: int = 1
+    offload: str = "auto"
+    device_memory: int | None = None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """What a parameter shows."""
+        return getattr(torch, PRECISIONS[self.precision][0])
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return getattr(torch, PRECISIONS[self.precision][1])
+
+    def read_dtype(self, trained: bool) -> torch.dtype:
+        """Of the buffer that is fetched."""
+        return weight_dtype(self.dtype, trained, None if self.compute_dtype == self.dtype else self.compute_dtype)
+
+    def parameter_bytes(self, trained: bool, ranks: int) -> Counter[Role]:
+        """What one parameter takes in the whole job."""
+        dtype, read_as, master = self.dtype, self.read_dtype(trained), master_dtype(self.dtype)
+        costs = Counter({Role.WEIGHTS: read_as.itemsize + (REST_DTYPE[read_as].itemsize if read_as != dtype else 0)})
+        if trained:
+            costs[Role.MASTERS] = REST_DTYPE[dtype].itemsize if dtype in REST_DTYPE else 0
+            costs[Role.GRADIENTS] = (master if ranks * self.accumulate > 1 else dtype).itemsize
+            costs[Role.STATE] = STATES[self.optimizer] * master.itemsize
+        return costs

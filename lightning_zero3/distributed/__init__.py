@@ -1,0 +1,1 @@
+"""The ranks: their process groups, their control messages, and waits that always end."""

@@ -1,0 +1,203 @@
+"""The control channel: small messages between the ranks, on a gloo group of our own.
+
+Note [Exchanges]
+Whatever all ranks must do together starts with `exchange`: one fixed-size all-gather in which each rank says what it
+is about to do. Ranks that have drifted apart get an error that names both sides, instead of mixing up two collectives.
+
+A rank that needs the others' shards sends a `Request` in its next exchange. The others serve it and then repeat their
+own message, so ranks may read different weights. A rank that is blocked elsewhere, in a collective of the user's for
+instance, cannot answer. Its read server, a thread, answers for it when the waiting reader wakes it.
+"""
+
+import pickle
+import threading
+import time
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from itertools import count
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_zero3 import torch_private
+from lightning_zero3.distributed.watchdog import LOCKSTEP, Watchdog, has_ended
+
+T = TypeVar("T")
+
+_HEADER_BYTES = 1024  # Most messages fit, and then an exchange is one collective.
+_READ_SERVER = "the serving of another rank's read"
+_WAKE_AFTER_S, _POLL_EVERY_S = 0.005, 0.1  # The read server polls more often while it is needed.
+# How long the read server leaves its rank to answer by itself. After it has answered, the ranks' reads are out of step.
+_PATIENCE_S = 1.0
+
+
+class Handler(Protocol):
+    def serve(self, detail: Any, unanimous: bool) -> Any:
+        """Runs on every rank at once. Unless all made this request, it may run on a read server and must avoid NCCL."""
+
+
+class Request(NamedTuple):
+    handler: int | None  # The number from `register`. None asks for nothing, and only keeps the ranks in step.
+    detail: Hashable = None
+
+
+class ControlChannel:
+    def __init__(self, rank: int, size: int, group: Any, watchdog: Watchdog) -> None:
+        self._rank, self._size, self._watchdog, self._group = rank, size, watchdog, group
+        self.wake_key = ""  # In the rendezvous store: the number of the last exchange for which a reader has waited.
+        self.handlers: weakref.WeakValueDictionary[int, Handler] = weakref.WeakValueDictionary()
+        self._handler_numbers = count()
+        self.lock = threading.RLock()  # Held from an exchange to the end of the transfers that go with it.
+        self._exchanges = 0
+        self._woken: tuple[int, float] = 0, 0.0  # For which exchange, and when the read server first saw that.
+        self._is_blocked = False  # Whether this rank missed the last exchange, or is known to be waiting elsewhere.
+        self._stop: threading.Event | None = None
+
+    def exchange(self, what: str, value: T = None) -> list[T]:  # type: ignore[assignment]
+        """Wait until every rank has come to `what`, and return each one's `value`. See Note [Exchanges]."""
+        if self._size == 1:
+            return [value]
+        with self.lock:
+            while True:
+                whats, values = self._tell_all(what, value)
+                if not any(isinstance(theirs, Request) for theirs in values):
+                    break
+                self._serve(whats, values)
+        for rank, theirs in enumerate(whats):
+            if theirs != what:
+                error = RuntimeError(f"Rank {self._rank} came to {what}, but rank {rank} to {theirs}. {LOCKSTEP}")
+                self._watchdog.post_failure(error)  # Inside a callback's `on_exception`, nobody else would.
+                raise error
+        return list(values)
+
+    def register(self, handler: Handler) -> int:
+        """Return the number by which requests name `handler`. Every rank must register in the same order."""
+        self.handlers[number := next(self._handler_numbers)] = handler
+        return number
+
+    def ask(self, what: str, request: Request, wake: bool = False) -> Any:
+        """Have `request` served, and return this rank's result. With `wake`, read servers may answer for the others."""
+        with self.lock:
+            told = self._tell_all(what, request, wake) if self._size > 1 else ([what], [request])
+            return self._serve(*told).get(request)
+
+    def broadcast(self, tensor: Tensor, what: str, source: int = 0) -> None:
+        """Give a host tensor the values that it has on rank `source`. Call it under `lock`."""
+        if self._size > 1:
+            self._watchdog.finish(dist.broadcast(tensor.view(torch.uint8), source, self._group, async_op=True), what)
+
+    def scatter(self, whole: Tensor, what: str) -> Tensor:
+        """Return this rank's even share of rank 0's host tensor. Call it under `lock`."""
+        if self._size == 1:
+            return whole
+        shards = list(whole.view(torch.uint8).chunk(self._size))
+        own = torch.empty_like(shards[0])
+        work = dist.scatter(own, shards if self._rank == 0 else None, 0, self._group, async_op=True)
+        self._watchdog.finish(work, what)
+        return own.view(whole.dtype)
+
+    def gather(self, shard: Tensor, what: str, if_slow: Callable[[], object] | None = None) -> Tensor:
+        """Return every rank's host tensor, end to end. Call it under `lock`."""
+        if self._size == 1:
+            return shard
+        whole = shard.new_empty(self._size * len(shard))
+        parts = list(whole.view(torch.uint8).chunk(self._size))
+        work = dist.all_gather(parts, shard.view(torch.uint8), self._group, async_op=True)
+        if if_slow is not None and not has_ended(work, _WAKE_AFTER_S):
+            if_slow()
+        self._watchdog.finish(work, what)
+        return whole
+
+    @property
+    def has_read_server(self) -> bool:
+        return self._stop is not None
+
+    def start_read_server(self, prepare_thread: Callable[[], None]) -> None:
+        """Start the thread, unless it runs. It ends when it is stopped, or nothing refers to the channel any more."""
+        if self._stop is None:
+            stop = self._stop = threading.Event()
+            arguments = weakref.ref(self), stop, prepare_thread
+            thread = threading.Thread(target=_run_read_server, args=arguments, name="zero3-read-server", daemon=True)
+            thread.start()
+            weakref.finalize(self, _join, thread, stop)  # At exit too: a daemon must not die inside C++.
+
+    def about_to_block(self) -> None:
+        """This thread is about to block: let the read server answer other ranks without its delay."""
+        self._is_blocked = True
+
+    def stop_read_server(self) -> None:
+        if self._stop is not None:
+            self._stop.set()
+            self._stop = None
+
+    def answer_if_woken(self) -> bool:
+        """Join the exchange in which a reader waits, if there is one and this rank will not. Say whether it did."""
+        store = torch_private.rendezvous_store()
+        if not store.check([self.wake_key]):
+            return False
+        wanted = int(store.get(self.wake_key))
+        if wanted != self._woken[0]:
+            self._woken = wanted, time.monotonic()
+        if not (self._is_blocked or time.monotonic() - self._woken[1] > _PATIENCE_S) or not self.lock.acquire(False):
+            return False
+        try:
+            if due := wanted > self._exchanges:
+                with torch.no_grad():
+                    self._serve(*self._tell_all(_READ_SERVER, None))
+            return due
+        finally:
+            self.lock.release()
+
+    def _serve(self, whats: Sequence[str], values: Sequence[Any]) -> dict[Request, Any]:
+        results = {}
+        for rank, (what, request) in enumerate(zip(whats, values, strict=True)):
+            if isinstance(request, Request) and request.handler is not None and request not in results:
+                unanimous = all(isinstance(theirs, Request) and theirs == request for theirs in values)
+                try:
+                    results[request] = self.handlers[request.handler].serve(request.detail, unanimous)
+                except KeyError:
+                    raise RuntimeError(
+                        f"Rank {rank} came to {what}, but rank {self._rank} no longer has its part of that tensor. "
+                        "Keep it on every rank, or keep a `.clone()`."
+                    ) from None
+        return results
+
+    def _tell_all(self, what: str, value: object, wake: bool = False) -> tuple[Sequence[str], Sequence[Any]]:
+        self._exchanges += 1
+        if self._watchdog.node_status:
+            self._watchdog.node_status.count_exchange()
+        message = pickle.dumps((what, value))
+        message = len(message).to_bytes(8, "little") + message
+        messages = self._gather_bytes(message, _HEADER_BYTES, what, self._wake_read_servers if wake else None)
+        if (longest := 8 + max(int.from_bytes(theirs[:8], "little") for theirs in messages)) > _HEADER_BYTES:
+            messages = self._gather_bytes(message, longest, what, None)
+        whats, values = zip(*(pickle.loads(theirs[8:]) for theirs in messages), strict=True)
+        self._is_blocked = what == _READ_SERVER
+        return whats, values
+
+    def _gather_bytes(self, message: bytes, nbytes: int, what: str, if_slow: Callable[[], None] | None) -> list[bytes]:
+        own = torch.frombuffer(bytearray(message[:nbytes].ljust(nbytes, b"\0")), dtype=torch.uint8)
+        return [theirs.tobytes() for theirs in self.gather(own, what, if_slow).view(self._size, -1).numpy()]
+
+    def _wake_read_servers(self) -> None:
+        torch_private.rendezvous_store().set(self.wake_key, str(self._exchanges))
+
+
+def _run_read_server(
+    reference: weakref.ref[ControlChannel], stop: threading.Event, prepare: Callable[[], None]
+) -> None:
+    prepare()
+    pause_s = _POLL_EVERY_S
+    with suppress(RuntimeError, TimeoutError, ValueError):  # The run has failed, and the main threads will say why.
+        while not stop.wait(pause_s) and (channel := reference()) is not None:
+            pause_s = _WAKE_AFTER_S if channel.answer_if_woken() else min(_POLL_EVERY_S, 1.1 * pause_s)
+            del channel
+
+
+def _join(thread: threading.Thread, stop: threading.Event) -> None:
+    stop.set()
+    if thread is not threading.current_thread():
+        thread.join(_PATIENCE_S)

@@ -1,0 +1,97 @@
+"""Waits for other ranks and threads. No wait is longer than the timeout, or outlasts a rank that has failed."""
+
+import time
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from lightning_zero3 import torch_private
+from lightning_zero3.distributed.node_status import NodeStatus
+from lightning_zero3.storage.waits import Cause, waiting_for
+
+T = TypeVar("T")
+
+_CHECK_INTERVAL_S = 0.5
+LOCKSTEP = (
+    "Every rank must build the same model, run backward and the optimizer step, and write to sharded tensors, in the "
+    "same order: move any such call out of an `if trainer.is_global_zero` block."
+)
+
+
+class Watchdog:
+    """Ranks on this node are watched through `NodeStatus`, and all ranks through a key in the rendezvous store."""
+
+    def __init__(self, rank: int, timeout: timedelta) -> None:
+        self._rank, self._timeout_s = rank, timeout.total_seconds()
+        self.node_status: NodeStatus | None = None
+        self.failure_key: str | None = None
+
+    def wait(self, done: Callable[[float], bool], what: str) -> None:
+        """Call `done`, which may block for the seconds that it is given, until it is true."""
+        deadline = time.monotonic() + self._timeout_s
+        with torch_private.profiler_range(f"zero3::wait for {what}"), waiting_for(Cause.RANKS):
+            while not done(_CHECK_INTERVAL_S):
+                if (failure := self._failure_elsewhere()) and not done(0.001):
+                    raise RuntimeError(f"Rank {self._rank} was waiting for {what}, but {failure}")
+                if time.monotonic() > deadline:
+                    raise self._timed_out(what)
+
+    def result(self, future: futures.Future[T], what: str) -> T:
+        if not future.done():
+            self.wait(lambda seconds: bool(futures.wait([future], seconds).done), what)
+        with self.explaining(what):
+            return future.result()
+
+    def finish(self, work: Any, what: str) -> None:
+        """Wait for a collective on a gloo group."""
+        self.wait(lambda seconds: has_ended(work, seconds), what)
+        with self.explaining(what):
+            work.wait()
+
+    @contextmanager
+    def explaining(self, what: str) -> Iterator[None]:
+        """gloo reports a lost peer as a closed socket. Say what became of the peer."""
+        try:
+            yield
+        except RuntimeError as error:
+            if "gloo" not in str(error).lower() or str(error).startswith("Rank "):
+                raise
+            time.sleep(0.1)  # A killed process closes its sockets a moment before it is seen to be dead.
+            cause = self._failure_elsewhere()
+            if cause is None and "timed out" in str(error).lower():
+                raise self._timed_out(what) from error
+            cause = cause or "another rank has ended: look for its error."
+            raise RuntimeError(f"Rank {self._rank} was waiting for {what}, but {cause}") from error
+
+    def post_failure(self, error: BaseException) -> None:
+        cause = f"rank {self._rank} failed with {type(error).__name__}: {error}"
+        if self.node_status:
+            self.node_status.post_failure(cause)
+        if self.failure_key is not None:
+            with suppress(RuntimeError):  # The store lives in rank 0, which may be gone.
+                torch_private.rendezvous_store().compare_set(self.failure_key, "", cause)
+
+    def _failure_elsewhere(self) -> str | None:
+        failure = self.node_status.failure() if self.node_status else None
+        if failure is None and self.failure_key is not None:
+            with suppress(RuntimeError):
+                if (store := torch_private.rendezvous_store()).check([self.failure_key]):
+                    return store.get(self.failure_key).decode()
+        return failure
+
+    def _timed_out(self, what: str) -> TimeoutError:
+        absent = self.node_status.absent() if self.node_status else []
+        return TimeoutError(
+            f"Rank {self._rank} waited {self._timeout_s:g} s (the `timeout`) for {what}"
+            f"{f', and ranks {absent} never came to it' if absent else ''}. {LOCKSTEP}"
+        )
+
+
+def has_ended(work: Any, seconds: float) -> bool:
+    """Whether a collective on a gloo group ends, well or badly, within `seconds`."""
+    try:
+        return work.wait(timedelta(seconds=seconds))
+    except RuntimeError:
+        return work.is_completed()

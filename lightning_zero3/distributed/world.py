@@ -1,0 +1,99 @@
+"""The ranks of a run: which share a node, their process groups, and the memory that a node's ranks map together."""
+
+import os
+import socket
+import uuid
+import weakref
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_zero3.distributed.channel import ControlChannel
+from lightning_zero3.distributed.node_status import NodeStatus
+from lightning_zero3.distributed.watchdog import Watchdog
+from lightning_zero3.storage.host import map_memory, open_nameless_file
+
+# Groups outlive a run, like the default group that they hang from: making and ending them is slow and collective.
+_groups: weakref.WeakKeyDictionary[Any, dict[tuple[Any, ...], Any]] = weakref.WeakKeyDictionary()
+
+
+class World:
+    def __init__(self, rank: int, size: int, node_rank: int, timeout: timedelta) -> None:
+        self._timeout = timeout
+        self._groups = _groups.setdefault(dist.group.WORLD, {}) if size > 1 else {}
+        self.rank, self.size, self.watchdog = rank, size, Watchdog(rank, timeout)
+        self.channel = ControlChannel(rank, size, self.group("control", "gloo"), self.watchdog)
+        self.exchange = self.channel.exchange
+        places, tokens = zip(
+            *self.exchange("set-up", ((node_rank, socket.gethostname()), uuid.uuid4().hex)), strict=True
+        )
+        if size > 1:
+            self.watchdog.failure_key, self.channel.wake_key = (
+                f"lightning-zero3/{tokens[0]}/{key}" for key in ("failure", "wake")
+            )
+
+        nodes = [[rank for rank in range(size) if places[rank] == place] for place in dict.fromkeys(places)]
+        self.node = next(node for node in nodes if rank in node)
+        self.one_node = len(nodes) == 1
+        self.why_no_sharing = self._open_node_status()
+        if len({len(node) for node in nodes}) > 1:
+            self.why_no_sharing = "the nodes have different numbers of ranks"
+
+        # Ranks with the same place on their nodes keep each other's copies of the weights fresh.
+        self.counterparts, self.across_nodes = [rank], None
+        if not self.one_node and not self.why_no_sharing:
+            for ranks in zip(*nodes, strict=True):
+                group = self.group("across nodes", "gloo", ranks)
+                if rank in ranks:
+                    self.counterparts, self.across_nodes = sorted(ranks), group
+
+    def group(self, purpose: str, backend: str | None = None, ranks: tuple[int, ...] | None = None) -> Any:
+        """Return the process group for one purpose, whose collectives cannot interleave with any others. Collective."""
+        if self.size == 1:
+            return None
+        key = (purpose, backend, ranks, self._timeout)
+        if key not in self._groups:
+            self._groups[key] = dist.new_group(ranks and list(ranks), self._timeout, backend)
+        return self._groups[key]
+
+    def map_shared(self, nbytes: int) -> Tensor:
+        """Map zeroed bytes that all the ranks of a node see. Collective."""
+        if self.size == 1:
+            return map_memory(nbytes)
+        what = f"sharing {nbytes:,} bytes"
+        with open_nameless_file() as own:
+            own.truncate(nbytes)
+            offer = (f"/proc/{os.getpid()}/fd/{own.fileno()}", os.fstat(own.fileno()).st_ino)
+            path, inode = self.exchange(what, offer)[self.node[0]]
+            memory, problem = None, None
+            try:
+                if os.stat(path).st_ino != inode:
+                    raise OSError("the ranks are in different containers")
+                with open(path, "r+b") as leaders:
+                    memory = map_memory(nbytes, leaders.fileno())
+            except OSError as error:
+                problem = f"rank {self.rank} cannot open the memory of rank {self.node[0]}: {error}"
+            problems = self.exchange(what, problem)  # The leader's file stays open until all have mapped it.
+        if memory is None or any(problems):
+            raise OSError(next(filter(None, problems)))
+        return memory
+
+    def abort(self, error: BaseException) -> None:
+        """Tell the other ranks why this one stops. Our groups may be out of step now, so none is used again."""
+        self.watchdog.post_failure(error)
+        self.channel.stop_read_server()
+        while self._groups:
+            group = self._groups.popitem()[1]
+            if isinstance(group, dist.ProcessGroup) and dist.get_backend(group) == "nccl":
+                group.abort()  # Its kernels would hold the GPU until the timeout.
+
+    def _open_node_status(self) -> str | None:
+        try:
+            self.watchdog.node_status = NodeStatus(
+                self.map_shared(NodeStatus.nbytes(len(self.node))), self.node, self.rank
+            )
+        except OSError as error:
+            return str(error)
+        return None

@@ -1,0 +1,36 @@
+"""What happens around each forward and backward pass."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lightning_zero3.gradients.hooks import GradientHooks
+from lightning_zero3.model.parameter import PointerCopies
+from lightning_zero3.planning.planner import FixedPlanner
+from lightning_zero3.planning.working_memory import WorkingMemory
+from lightning_zero3.shards.cache import Pass
+
+
+class Passes:
+    def __init__(
+        self, planner: FixedPlanner, working: WorkingMemory, hooks: GradientHooks, pointer_copies: PointerCopies
+    ) -> None:
+        self._planner, self._working, self._hooks, self._pointer_copies = planner, working, hooks, pointer_copies
+
+    @contextmanager
+    def forward(self, batch: Any, training: bool) -> Iterator[None]:
+        """Around one of the module's steps: make room for the batch, and prefetch weights."""
+        with self._planner.batch(batch, training), self._prefetching(Pass.FORWARD if training else Pass.EVALUATION):
+            yield
+
+    @contextmanager
+    def backward(self) -> Iterator[None]:
+        """Around backward. On leaving, the gradients are averaged over the ranks. Collective."""
+        with self._planner.backward(), self._prefetching(Pass.BACKWARD), self._hooks.backward():
+            yield
+
+    @contextmanager
+    def _prefetching(self, kind: Pass) -> Iterator[None]:
+        self._working.share_out()
+        with self._pointer_copies.only_the_latest(), self._working.cache.following(kind):
+            yield

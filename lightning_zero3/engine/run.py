@@ -1,0 +1,101 @@
+"""Builds the parts of one run, hands each the few that it uses, and closes them in order."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_zero3.distributed.world import World
+from lightning_zero3.engine.passes import Passes
+from lightning_zero3.gradients.accumulators import Accumulators
+from lightning_zero3.gradients.hooks import GradientHooks
+from lightning_zero3.model.sharded_model import ShardedModel, own_host_bytes
+from lightning_zero3.ops.kernels import Kernels
+from lightning_zero3.optim.fused import FusedStep
+from lightning_zero3.optim.known import recipe_for
+from lightning_zero3.optim.offload import OffloadOptimizer
+from lightning_zero3.optim.routes import Routes
+from lightning_zero3.planning.planner import FixedPlanner, Planner
+from lightning_zero3.planning.report import describe_disk
+from lightning_zero3.planning.working_memory import WorkingMemory
+from lightning_zero3.shards.cache import DeviceCache
+from lightning_zero3.shards.placement import Options, Route, place
+from lightning_zero3.shards.store import ShardStore
+from lightning_zero3.storage import machine
+from lightning_zero3.storage.tiers import HOST, Tier
+from lightning_zero3.storage.tile_streamer import TileStreamer
+
+_AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+
+
+class Run:
+    """One `fit`, `validate`, `test` or `predict`, or the life of a Fabric."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        options: Options,
+        world: World,
+        device: torch.device,
+        precision: str,
+        fitting: bool,
+        tell: Callable[[str], None],
+    ) -> None:
+        """Nothing is sharded yet. `tell` gets what the user should read. Collective."""
+        placement = place(options, world, device, sum(map(own_host_bytes, module.parameters())))
+        store = self.store = ShardStore(world, device, placement, options.folders)
+        if store.allocator.disk is not None:
+            tell(describe_disk(store.allocator.disk.volume))
+        with machine.running_on(placement.cpus):
+            self._kernels = Kernels(_updating_devices(options, device), placement.threads)
+        self.cache, self._streamer = DeviceCache(store), TileStreamer(device)
+        self._accumulators = Accumulators(store, self._kernels, placement.cpus)
+        self.hooks = GradientHooks(store, self._accumulators)
+        self.model = ShardedModel(module, store, self.cache, self.hooks, options.chunk_bytes, _AUTOCAST.get(precision))
+
+        streamer = self._streamer if device.type == "cuda" and options.route is not Route.CPU else None
+        self._working = WorkingMemory(store.allocator.ledger, self.cache, self._accumulators, streamer)
+        self._working.share_out(placement.working_bytes)
+        self._planner = FixedPlanner()
+        if placement.probe is not None:
+            self._planner = Planner(
+                self.model, store, self._working, placement.probe, options.device_bytes, tell, fitting
+            )
+        self.passes = Passes(self._planner, self._working, self.hooks, self.model.pointer_copies)
+        self._routes = Routes(store, self._kernels, self._streamer, options.route)
+        # The second pass uses time in which the CPU would be idle, which the CPU accelerator does not have.
+        has_device = device.type != "cpu" or placement.probe is not None
+        self._stores_state_late = has_device and options.route is Route.AUTO
+
+    def shard(self) -> None:
+        """Shard all of the module that is not sharded yet. Collective."""
+        self.model.shard(everywhere=True)
+        self.model.module.to(self.store.device)  # Only the module's buffers move: the parameters show that device.
+        self._working.share_out()
+        self._planner.notice_weights()
+
+    def offload(self, optimizer: Optimizer) -> OffloadOptimizer:
+        """Make `optimizer` step on shards. Collective."""
+        fused = None
+        if recipe := recipe_for(optimizer):
+            parts = self._accumulators, self.cache, self._routes, self._planner
+            fused = FusedStep(optimizer, recipe, *parts, self._stores_state_late)
+        return OffloadOptimizer(optimizer, fused, self.hooks, self._planner)
+
+    def stop_planning(self) -> None:
+        self._planner.close()
+
+    def close(self, together: bool) -> None:
+        """Leave the module usable on the host. Unless the ranks close `together`, nothing is exchanged or awaited."""
+        self._accumulators.close(together)
+        self._streamer.close(wait=together)
+        self.model.close(together)
+        if together:
+            self._kernels.close()
+
+
+def _updating_devices(options: Options, device: torch.device) -> set[torch.device]:
+    if options.state is Tier.DEVICE:
+        return {device}
+    return {HOST} if options.state is Tier.HOST and options.route is Route.CPU else {HOST, device}

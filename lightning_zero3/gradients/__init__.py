@@ -1,0 +1,1 @@
+"""Takes gradients from autograd, averages them over the ranks and sums them over batches."""

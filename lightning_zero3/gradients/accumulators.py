@@ -1,0 +1,296 @@
+"""The gradient accumulators: one for each shard, in the tier of its optimizer state.
+
+Backward only adds, and only `clear` takes away. A buffer is 16 bits wide for as long as each gradient in it is one
+16-bit contribution, and fp32 from the first sum on. Unscaling and clipping move no data: they change a pending
+scale and bound, which the optimizer's kernel and every read apply.
+"""
+
+import math
+import weakref
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lightning_zero3 import torch_private
+from lightning_zero3.ops.kernels import Kernels
+from lightning_zero3.ops.master import master_dtype
+from lightning_zero3.ops.reference import norm
+from lightning_zero3.shards.chunk import Chunk, Slot
+from lightning_zero3.shards.flat_buffer import FlatBuffer
+from lightning_zero3.shards.store import InStore, ShardStore
+from lightning_zero3.storage.staging import Shard, copy, map_tiles, staged, tiles_of
+from lightning_zero3.storage.streams import Transfer
+from lightning_zero3.storage.tiers import Role, Tier
+from lightning_zero3.storage.waits import Cause, waiting_for
+from lightning_zero3.storage.worker import Worker
+from lightning_zero3.tensor.source import GradientBacking, Source
+
+
+@dataclass
+class Sum:
+    """A parameter's gradient: what its buffer holds, times `scale`, clamped to plus or minus `bound`."""
+
+    norm: Tensor | float = 0.0  # Of what this rank's shard holds. Valid once the accumulators are drained.
+    scale: float = 1.0
+    bound: float = math.inf
+
+    @property
+    def is_pending(self) -> bool:
+        return self.scale != 1 or self.bound != math.inf
+
+    def multiply(self, factor: float) -> None:
+        self.scale *= factor
+        if self.bound != math.inf:
+            self.bound *= factor
+
+
+class Accumulators:
+    def __init__(self, store: ShardStore, kernels: Kernels, cpus: Collection[int]) -> None:
+        self.store, self._kernels = store, kernels
+        self._worker = Worker("gradients", store.device, cpus)
+        self.sources: weakref.WeakValueDictionary[Slot, Source] = weakref.WeakValueDictionary()
+        self._in_transit: deque[tuple[int, Transfer | Future[None]]] = deque()
+        self._device_is_adding = False
+        self.buffers: dict[Chunk, FlatBuffer] = {}
+        self.sums: dict[Slot, Sum] = {}
+        self.listeners: list[Callable[[Chunk], None]] = []  # Called once a gradient is on its way into a buffer.
+        self.transit_bytes = 0
+        self.transit_limit_bytes = 0
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether no worker or copy is still writing a buffer."""
+        return all(isinstance(work, Future) and work.done() for _, work in self._in_transit)
+
+    def source(self, slot: Slot) -> Source:
+        """The source of `parameter.grad`."""
+        source = self.sources.get(slot)
+        if source is None:
+            name = f"the gradient of {slot.name}"
+            source = self.sources[slot] = Source(name, slot.span.numel, InAccumulator(name, self, slot))
+        return source
+
+    def clear(self, slot: Slot) -> None:
+        """Forget a gradient. The buffer is left alone, since an update may still be reading it."""
+        if slot in self.sums:
+            self.drain()  # A late addition must not land on the next gradient.
+            if (kept := self.sources.pop(slot, None)) is not None:
+                kept.move_out()
+            del self.sums[slot]
+
+    def reserve(self, chunk: Chunk, dtype: torch.dtype) -> FlatBuffer:
+        """The chunk's buffer, made or widened to hold `dtype`. Collective."""
+        old = self.buffers.get(chunk)
+        if old is None or old.dtype.itemsize < dtype.itemsize:
+            self.buffers[chunk] = self.store.allocate(
+                chunk.name, chunk.layout, dtype, Role.GRADIENTS, chunk.placement_group
+            )
+            if old is not None:
+                self.drain()
+                with self.store.steady():
+                    copy(self.buffers[chunk].shard, old.shard)
+        return self.buffers[chunk]
+
+    def add(self, slot: Slot, gradient: Tensor) -> None:
+        """Add a flat gradient that no other rank has a share in."""
+        chunk, first = slot.chunk, slot not in self.sums
+        buffer = self.reserve(chunk, gradient.dtype if first else master_dtype(chunk.dtype))
+        if not (is_copy := first and buffer.dtype == gradient.dtype):
+            buffer = self.reserve(chunk, master_dtype(chunk.dtype))
+        if not first and self.sums[slot].is_pending:
+            self.settle(slot)
+        self.store.reader.wait(buffer)
+        with self.store.steady():
+            if buffer.tier is Tier.DEVICE or (is_copy and buffer.tier is Tier.HOST):
+                self._add_on_device(buffer, slot, gradient, is_copy)
+            else:
+                self._add_on_worker([(slot, gradient)], 1.0, gradient.nbytes, self.store.streams.mark())
+        self._announce(chunk)
+        self.make_room()
+
+    def add_later(
+        self, pieces: Sequence[tuple[Slot, Tensor]], scale: float, nbytes: int, arrival: Callable[[], object]
+    ) -> None:
+        """Add this rank's pieces of some gradients in one chunk, on the worker, once `arrival` has returned."""
+        self._add_on_worker(pieces, scale, nbytes, arrival)
+        self._announce(pieces[0][0].chunk)
+
+    def _announce(self, chunk: Chunk) -> None:
+        for listener in self.listeners:
+            listener(chunk)
+
+    def _add_on_device(self, buffer: FlatBuffer, slot: Slot, gradient: Tensor, is_copy: bool) -> None:
+        total, self._device_is_adding = buffer.memory[slot.span.slice], True
+        if not is_copy:
+            kernels = self._kernels.on(total.device, total.dtype)
+            self.sums[slot] = Sum(kernels.accumulate(total, gradient, 1.0, slot not in self.sums))
+            return
+        self.sums[slot] = Sum(norm(gradient))
+        if buffer.tier is Tier.DEVICE:
+            total.copy_(gradient)
+        else:
+            self._track(gradient.nbytes, self.store.streams.offload(total, gradient))
+
+    def _add_on_worker(
+        self, pieces: Sequence[tuple[Slot, Tensor]], scale: float, nbytes: int, arrival: Callable[[], object]
+    ) -> None:
+        buffer = self.buffers[pieces[0][0].chunk]
+        self.store.reader.wait(buffer)
+        additions = []
+        for slot, piece in pieces:
+            first = slot not in self.sums
+            if not first and self.sums[slot].is_pending:
+                self.settle(slot)
+            additions.append(partial(self._accumulate, self.sums.setdefault(slot, Sum()), slot, piece, scale, first))
+
+        def job() -> None:
+            arrival()
+            with torch_private.profiler_range(f"zero3::add {buffer.name}"):
+                while additions:
+                    additions.pop()(buffer)
+
+        self._track(nbytes, self._worker.submit(job))
+
+    def _accumulate(
+        self, result: Sum, slot: Slot, piece: Tensor, scale: float, overwrite: bool, buffer: FlatBuffer
+    ) -> None:
+        def add(total_tile: Shard, tile: Shard) -> Tensor | float:
+            with (
+                staged([total_tile], None, write_back=True, read=not overwrite) as (total,),
+                staged([tile], total.device, write_back=False) as (values,),
+            ):
+                return self._kernels.on(total.device, total.dtype).accumulate(total, values, scale, overwrite)
+
+        result.norm = math.hypot(*map(float, map_tiles(add, [buffer.shard[buffer.piece(slot.span)[0].slice], piece])))
+
+    def settle(self, slot: Slot) -> None:
+        """Apply a pending scale and bound to the buffer. Collective."""
+        self.source(slot).write(self.read(slot, master_dtype(slot.chunk.dtype), self.store.device))
+
+    def read(self, slot: Slot, dtype: torch.dtype, device: torch.device) -> Tensor:
+        self.drain()
+        total, buffer = self.sums[slot], self.buffers[slot.chunk]
+        values = self.store.reader.fetch(buffer, slot.span, device).wait()
+        if total.is_pending:
+            values = values.to(master_dtype(buffer.dtype)) * total.scale
+            if total.bound != math.inf:
+                values.clamp_(-total.bound, total.bound)
+        return values.to(dtype)
+
+    def write(self, name: str, slot: Slot, values: Tensor) -> None:
+        self.drain()
+        buffer = self.reserve(slot.chunk, values.dtype)
+        self.store.write(name, [buffer], slot.span, values)
+        self.sums[slot] = Sum(_norm_of(buffer.shard[buffer.piece(slot.span)[0].slice]))
+
+    def norm(self, slots: Iterable[Slot]) -> float:
+        """The 2-norm of some gradients, over all ranks. Collective, and it blocks: its callers branch on it."""
+        slots = [slot for slot in slots if slot in self.sums]
+        for slot in slots:
+            if self.sums[slot].bound != math.inf:
+                self.settle(slot)
+        own = self.own_norm(slots)
+        return math.sqrt(sum(theirs * theirs for theirs in self.store.world.exchange("the gradients' norm", own)))
+
+    def own_norm(self, slots: Iterable[Slot]) -> float:
+        """The 2-norm of this rank's shards of some gradients, before any bound."""
+        self.drain()
+        sums = [self.sums[slot] for slot in slots]
+        if unread := [(total, total.norm) for total in sums if isinstance(total.norm, Tensor)]:
+            for (total, _), value in zip(unread, torch.stack([tensor for _, tensor in unread]).tolist(), strict=True):
+                total.norm = value
+        return math.hypot(*(total.scale * float(total.norm) for total in sums))
+
+    def unscale(self, slots: Sequence[Slot], factor: float) -> bool:
+        """Undo a loss scale, and say whether the gradients are finite on all ranks. Collective."""
+        finite = math.isfinite(self.norm(slots))
+        for slot in slots:
+            self.sums[slot].multiply(factor)
+        return finite
+
+    def make_room(self, patience_s: float | None = None) -> bool:
+        """Wait until the gradients on their way here hold no more of the device than they may."""
+        while self._in_transit:
+            work = self._in_transit[0][1]
+            if isinstance(work, Transfer) or not work.done():
+                if self.transit_bytes <= self.transit_limit_bytes:
+                    break
+                self.store.world.channel.about_to_block()
+                if isinstance(work, Future) and patience_s is not None:
+                    with waiting_for(self._cause):
+                        if not wait([work], patience_s).done:
+                            return False
+            self._finish_oldest()
+        return True
+
+    def drain(self) -> None:
+        """Block until every gradient added so far is in its buffer."""
+        while self._in_transit:
+            self._finish_oldest()
+        if self._device_is_adding:
+            self.store.streams.drain("the gradients are used")
+            self._device_is_adding = False
+
+    def close(self, together: bool) -> None:
+        if together:
+            self.drain()
+            for slot in list(self.sums):
+                self.clear(slot)
+            self.buffers.clear()
+        self._worker.close(wait=together)
+
+    @property
+    def _cause(self) -> Cause:
+        """What most likely holds the worker up."""
+        if self.store.allocator.ledger.used[Tier.DISK][Role.GRADIENTS]:
+            return Cause.DISK
+        return Cause.RANKS if self.store.world.size > 1 else Cause.CPU
+
+    def _track(self, nbytes: int, work: Transfer | Future[None]) -> None:
+        self._in_transit.append((nbytes, work))
+        self.transit_bytes += nbytes
+
+    def _finish_oldest(self) -> None:
+        nbytes, work = self._in_transit[0]
+        if isinstance(work, Transfer):
+            work.settle()
+        else:
+            if not work.done():
+                self.store.world.channel.about_to_block()
+            with waiting_for(self._cause):
+                self.store.world.watchdog.result(work, "the reduction of the gradients")
+        self._in_transit.popleft()
+        self.transit_bytes -= nbytes
+
+
+class InAccumulator(InStore, GradientBacking):
+    def __init__(self, name: str, accumulators: Accumulators, slot: Slot) -> None:
+        self._name, self._accumulators, self._slot = name, accumulators, slot
+        self.store, self.dtype = slot.chunk.store, master_dtype(slot.chunk.dtype)
+
+    def read(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return self._accumulators.read(self._slot, dtype, device)
+
+    def write(self, values: Tensor) -> bool:
+        if not self.store.closed:
+            self._accumulators.write(self._name, self._slot, values)
+        return not self.store.closed
+
+    def follow(self, source: Source) -> None:
+        self._accumulators.sources[self._slot] = source
+
+    def unscale(self, backings: Sequence["InAccumulator"], factor: float) -> bool:
+        return self._accumulators.unscale([backing._slot for backing in backings], factor)
+
+
+def _norm_of(shard: Shard) -> float:
+    norms = []
+    for tiles in tiles_of([shard]):
+        with staged(tiles, None, write_back=False) as (values,):
+            norms.append(float(norm(values)))
+    return math.hypot(*norms)

@@ -1,0 +1,142 @@
+"""Takes gradients from autograd: straight into the accumulators with one rank, through a reduction with several."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from lightning_zero3 import torch_private
+from lightning_zero3.gradients.accumulators import Accumulators
+from lightning_zero3.gradients.reduction import BackwardReduction, Reducer
+from lightning_zero3.shards.chunk import Chunk, Slot
+from lightning_zero3.shards.store import ShardStore
+from lightning_zero3.tensor.sharded import ShardedTensor, plain_gradient, set_plain_gradient
+
+
+class GradientOwner(Protocol):
+    slot: Slot
+    parameter: ShardedTensor
+
+    def take_gradient(self) -> Tensor | None: ...
+
+
+class GradientHooks:
+    def __init__(self, store: ShardStore, accumulators: Accumulators) -> None:
+        self.accumulators = accumulators
+        self.hidden: set[Slot] = set()  # `p.grad` is None for these, so that an optimizer's own step passes them by.
+        self.refusal: str | None = None  # If set, the error for a gradient that comes outside `backward`.
+        self._world = store.world
+        self._reducer = Reducer(store, accumulators) if store.world.size > 1 else None
+        self._reduction: BackwardReduction | None = None
+        self.owners: dict[Slot, GradientOwner] = {}  # The parameters that are sharded now, in the order of their slots.
+
+    @contextmanager
+    def backward(self) -> Iterator[None]:
+        """On leaving, every gradient is averaged over the ranks. Collective."""
+        if self._reducer is None:
+            yield
+            return
+        self._begin_reduction([owner for owner in self.owners.values() if owner.parameter.requires_grad])
+        try:
+            yield
+            if self._reduction is None:
+                self.collect()
+            else:
+                self._finish_reduction()
+        finally:
+            self._reduction = None
+
+    def arrive(self, owner: GradientOwner) -> None:
+        """Autograd has left a gradient in a parameter's own `grad`."""
+        if self.refusal and self._reducer is not None and self._reduction is None:
+            raise RuntimeError(self.refusal)
+        self.receive(owner)
+
+    def receive(self, owner: GradientOwner) -> None:
+        """Take a parameter's own `grad`, if it can go now."""
+        gradient = plain_gradient(owner.parameter)
+        if gradient is None or (gradient.is_sparse and not self.has_sum(owner.slot)):
+            return
+        with torch.no_grad():
+            if self._reduction is not None:
+                self._reduction.offer(owner.slot, owner.take_gradient())  # type: ignore[arg-type]
+            elif self._reducer is None and (not gradient.requires_grad or self.has_sum(owner.slot)):
+                self.accumulators.add(owner.slot, owner.take_gradient())  # type: ignore[arg-type]
+
+    def collect(self) -> None:
+        """Take the gradients that came outside `backward`. Call it before gradients are used together. Collective."""
+        waiting = [owner for owner in self.owners.values() if plain_gradient(owner.parameter) is not None]
+        if self._reducer is None:
+            for owner in waiting:
+                self.receive(owner)
+        elif any(self._world.exchange("the use of the gradients", bool(waiting))):
+            self._begin_reduction([owner for owner in waiting if not _is_sparse(owner)])
+            self._finish_reduction()
+
+    def has_sum(self, slot: Slot) -> bool:
+        return slot in (self.accumulators.sums if self._reduction is None else self._reduction.had_gradient)
+
+    def make_readable(self, owner: GradientOwner) -> bool:
+        """Bring a gradient into one place, if that needs no other rank or the ranks are bound to be in step."""
+        if self._reduction is not None and not torch_private.in_backward():
+            self._finish_reduction()  # An overridden `LightningModule.backward` looks at its result.
+        if self._reduction is not None:
+            return owner.slot not in self._reduction.had_gradient and owner.slot not in self._reduction.arrived
+        if plain_gradient(owner.parameter) is not None and self.has_sum(owner.slot):
+            self.receive(owner)
+            return self._reducer is None
+        return True
+
+    def shows_sum(self, slot: Slot) -> bool:
+        """Whether `p.grad` is the accumulator."""
+        return self.has_sum(slot) and slot not in self.hidden
+
+    def _begin_reduction(self, candidates: Sequence[GradientOwner]) -> None:
+        assert self._reducer is not None
+        slots: dict[Chunk, list[Slot]] = {}
+        for slot in self.owners:
+            slots.setdefault(slot.chunk, []).append(slot)
+        self._reduction = self._reducer.begin(slots, (owner.slot for owner in candidates))
+
+    def _finish_reduction(self) -> None:
+        assert self._reducer is not None and self._reduction is not None
+        for owner in self.owners.values():
+            self.receive(owner)
+        finished, self._reduction = self._reduction, None
+        with torch.no_grad():
+            if finished.finish(has_sparse=any(map(_is_sparse, self.owners.values()))):
+                self._average_sparse()
+        self._reducer.learn(finished)
+
+    def _average_sparse(self) -> None:
+        """Sparse gradients are small, and some optimizers need them sparse, so every rank keeps the whole average."""
+        own = {
+            owner.slot.number: _to_parts(plain_gradient(owner.parameter))
+            for owner in self.owners.values()
+            if _is_sparse(owner)
+        }
+        everyones = self._world.exchange("the averaging of sparse gradients", own)
+        for owner in self.owners.values():
+            parameter, number = owner.parameter, owner.slot.number
+            if parts := [_from_parts(theirs[number], parameter) for theirs in everyones if number in theirs]:
+                average = sum(parts[1:], parts[0]).coalesce() / self._world.size
+                set_plain_gradient(parameter, None)
+                if (dense := parameter.grad) is None:
+                    set_plain_gradient(parameter, average)
+                else:
+                    dense.add_(average)
+
+
+def _is_sparse(owner: GradientOwner) -> bool:
+    return (gradient := plain_gradient(owner.parameter)) is not None and gradient.is_sparse
+
+
+def _to_parts(gradient: Any) -> tuple[Tensor, Tensor]:
+    gradient = gradient.coalesce()
+    return gradient.indices().cpu(), gradient.values().cpu()
+
+
+def _from_parts(parts: tuple[Tensor, Tensor], like: Tensor) -> Tensor:
+    return torch.sparse_coo_tensor(*parts, like.shape, device=like.device, check_invariants=False)

@@ -1,0 +1,162 @@
+"""Ties a parameter to its slot: takes its gradients as they arrive, and serves `p.grad` and `p.data = x`.
+
+A gradient is normally in the accumulators. It stays in the parameter's own `grad`, as an ordinary tensor, until
+the next backward or step if the user assigned it or ran backward behind Lightning's back, and for good if it is
+sparse or itself part of a graph.
+"""
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from lightning_zero3 import torch_private
+from lightning_zero3.gradients.hooks import GradientHooks
+from lightning_zero3.model.construction import InitShard
+from lightning_zero3.ops.master import REST_DTYPE
+from lightning_zero3.shards.chunk import InSlot, Slot
+from lightning_zero3.storage.tiers import HOST
+from lightning_zero3.tensor.sharded import (
+    POINTER_COPIES_KEPT,
+    ShardedTensor,
+    become,
+    has_same_type,
+    plain_gradient,
+    replace_values,
+    set_plain_gradient,
+    shows_source,
+    wrap,
+)
+from lightning_zero3.tensor.source import Source, Unreadable
+from lightning_zero3.tensor.view import blank_like, flat_in_order_of, is_whole
+
+
+class PointerCopies:
+    """Keeps alive the copies of weights whose addresses `data_ptr` has given out."""
+
+    def __init__(self) -> None:
+        self._copies: deque[Tensor] = deque()
+
+    def keep(self, copy: Tensor) -> None:
+        self._copies.append(copy)
+
+    def clear(self) -> None:
+        self._copies.clear()
+
+    @contextmanager
+    def only_the_latest(self) -> Iterator[None]:
+        """In a pass, a kernel uses an address at once. Between passes, a saver may collect them all first."""
+        self.clear()
+        outer, self._copies = self._copies, deque(maxlen=POINTER_COPIES_KEPT)
+        try:
+            yield
+        finally:
+            self._copies = outer
+
+
+class BoundParameter:
+    def __init__(self, parameter: Tensor, backing: InSlot, hooks: GradientHooks, pointer_copies: PointerCopies) -> None:
+        self.slot: Slot = backing.slot
+        self.backing, self.keep_alive, self._hooks = backing, pointer_copies.keep, hooks
+        source = Source(self.slot.name, self.slot.span.numel, backing)
+        if isinstance(parameter, ShardedTensor) and isinstance(parameter.zero3_source.backing, InitShard):
+            source = parameter.zero3_source if is_whole(parameter) else source  # Views made meanwhile come along.
+            source.name, source.backing = self.slot.name, backing
+        become(parameter, wrap(source, blank_like(parameter), self.slot.chunk.store.device))
+        assert isinstance(parameter, ShardedTensor)
+        self.parameter = parameter
+        parameter.zero3_binding = hooks.owners[self.slot] = self
+        self._last_gradient: Callable[[], Tensor | None] = lambda: None  # So that `p.grad is p.grad`.
+        self._hook = None
+        if parameter.is_floating_point() or parameter.is_complex():
+            trainable = parameter.requires_grad  # A frozen parameter takes no hook, but may be unfrozen later.
+            self._hook = parameter.requires_grad_().register_post_accumulate_grad_hook(self._on_gradient)
+            parameter.requires_grad_(trainable)
+
+    @property
+    def is_bound(self) -> bool:
+        return getattr(self.parameter, "zero3_binding", None) is self
+
+    def unbind(self) -> None:
+        """Leave the parameter a sharded tensor that nothing updates. Its accumulated gradient is dropped."""
+        self._hooks.owners.pop(self.slot, None)
+        if self.is_bound:
+            self.parameter.zero3_binding = None
+            if self._hook is not None:
+                self._hook.remove()
+
+    def gradient(self) -> Tensor | None:
+        parameter, hooks = self.parameter, self._hooks
+        if not hooks.make_readable(self):
+            why = (
+                f"The gradient of {self.slot.name} cannot be used now: part of it is averaged over the ranks and part "
+                "is not. Use it in `on_after_backward` or later, and get other gradients from `torch.autograd.grad`."
+            )
+            return parameter.zero3_like(parameter, Source(why, parameter.numel(), Unreadable(parameter.dtype, why)))
+        if (plain := plain_gradient(parameter)) is not None or not hooks.shows_sum(self.slot):
+            return plain
+        source, gradient = hooks.accumulators.source(self.slot), self._last_gradient()
+        if gradient is None or gradient.dtype != parameter.dtype or not shows_source(gradient, source, parameter):
+            gradient = parameter.zero3_like(parameter, source)
+            self._last_gradient = weakref.ref(gradient)
+        return gradient
+
+    def set_gradient(self, value: Tensor | None) -> None:
+        if isinstance(value, ShardedTensor):
+            if shows_source(value, self._hooks.accumulators.source(self.slot), self.parameter):
+                return  # `p.grad *= x` assigns what it has just written.
+            value = value.clone()
+        set_plain_gradient(self.parameter, value)
+        self._hooks.accumulators.clear(self.slot)
+
+    def take_gradient(self) -> Tensor | None:
+        """Empty the parameter's own `grad`, and return it dense and flat."""
+        if (gradient := plain_gradient(self.parameter)) is None:
+            return None
+        set_plain_gradient(self.parameter, None)
+        return flat_in_order_of(self.parameter, gradient.to_dense() if gradient.is_sparse else gradient)
+
+    def assign(self, value: Tensor) -> None:
+        if has_same_type(self.parameter, value):
+            replace_values(self.parameter, value)
+        else:  # It no longer fits its slot. The next forward pass gives it another.
+            gradient = self.gradient() if value.shape == self.parameter.shape else None
+            self.set_gradient(None if gradient is None else gradient.clone())
+            self.unbind()
+            become(self.parameter, value)
+
+    def take_copy(self, copy: Tensor) -> None:
+        """A deep copy is sharded if and when it joins the module."""
+
+    def show_as(self, dtype: torch.dtype) -> None:
+        """Change the dtype that the parameter and its gradient show, and nothing else."""
+        become(self.parameter, self.parameter.zero3_like(blank_like(self.parameter, dtype)))
+
+    def keep_hook_last(self) -> None:
+        """The user's own post-accumulate hooks must still find the gradient."""
+        if self._hook is not None:
+            torch_private.run_hook_last(self.parameter, self._hook)
+
+    def _on_gradient(self, parameter: Tensor) -> None:
+        self._hooks.arrive(self)
+
+
+def binding_of(parameter: Tensor) -> BoundParameter | None:
+    binding = getattr(parameter, "zero3_binding", None)
+    return binding if isinstance(binding, BoundParameter) else None
+
+
+def bindings_of(parameters: Iterable[Tensor]) -> Sequence[BoundParameter]:
+    return [bound for parameter in parameters if (bound := binding_of(parameter)) is not None]
+
+
+def masters_of(module: nn.Module) -> dict[str, ShardedTensor]:
+    """Return the fp32 masters of the 16-bit parameters that have one, by name."""
+    return {
+        name: wrap(bound.parameter.zero3_source, blank_like(parameter, torch.float32), HOST)
+        for name, parameter in module.named_parameters()
+        if (bound := binding_of(parameter)) and parameter.dtype in REST_DTYPE and not bound.slot.chunk.lacks_master
+    }

@@ -1,0 +1,38 @@
+"""The device memory that flat buffers leave to the cache and to data in transit: the planner's one lever on them."""
+
+from lightning_zero3.gradients.accumulators import Accumulators
+from lightning_zero3.shards.cache import DeviceCache
+from lightning_zero3.storage.tiers import Ledger, Tier
+from lightning_zero3.storage.tile_streamer import TileStreamer
+
+MOST_TRANSIT_BYTES = 2 * 10**9
+
+
+class WorkingMemory:
+    def __init__(
+        self, ledger: Ledger, cache: DeviceCache, accumulators: Accumulators, streamer: TileStreamer | None
+    ) -> None:
+        """`streamer` is None if it takes no memory of a device."""
+        self._ledger, self.cache, self.accumulators, self._streamer = ledger, cache, accumulators, streamer
+        self.limit_bytes = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.cache.nbytes + self.accumulators.transit_bytes + (self._streamer.nbytes if self._streamer else 0)
+
+    def share_out(self, limit_bytes: int | None = None) -> None:
+        """Divide a new limit, or else the last one, among its users. It shrinks to what the device's budget leaves."""
+        self.limit_bytes = self.limit_bytes if limit_bytes is None else limit_bytes
+        nbytes = max(0, min(self.limit_bytes, self._ledger.free(Tier.DEVICE)))
+        self.accumulators.transit_limit_bytes = min(nbytes // 4, MOST_TRANSIT_BYTES)
+        self.cache.limit_bytes = nbytes - self.accumulators.transit_limit_bytes
+        if self._streamer is not None:
+            self._streamer.limit_bytes = TileStreamer.share_of(nbytes)
+            self.cache.limit_bytes -= self._streamer.limit_bytes
+        self.cache.shrink(self.cache.limit_bytes)
+
+    def release(self) -> None:
+        """Free the cached weights and the streamer's buffers."""
+        self.cache.shrink(0)
+        if self._streamer is not None:
+            self._streamer.release()

@@ -1,0 +1,149 @@
+"""`auto_lr_find`: a range test before the optimizer is built for good.
+
+The rate reaches the optimizer only through the module's attribute and `configure_optimizers`. So any scheduler
+starts from it, and the fit that follows is a fresh fit at that rate.
+"""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import fsspec
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from lightning.pytorch.utilities.parsing import lightning_getattr, lightning_hasattr, lightning_setattr
+
+from lightning_zero3.engine.options import read_switch_or_name
+from lightning_zero3.plugins.finders.range_test import STEPS, search
+from lightning_zero3.plugins.finders.rewinding import undoing_a_search
+from lightning_zero3.plugins.finders.tuning import finders_of, is_tuners_run
+from lightning_zero3.plugins.lightning_private import logged_hyperparameters, train_data_source
+
+_USUAL_NAMES = ("lr", "learning_rate")
+_DECADE_POINTS, _SKIPPED_POINTS = STEPS // 8, 10  # Lightning's suggestion skips as many.
+_PROBES = (1e-3, 2e-3)  # Any two rates show whether the optimizer follows the attribute.
+_PLOT = "lr_find.png"
+_OR_TUNER = "Turn `auto_lr_find` off, and use `Tuner` or set the rate yourself."
+
+
+class RateFinder:
+    def __init__(self, auto_lr_find: object) -> None:
+        self._wish = read_switch_or_name("auto_lr_find", auto_lr_find)
+        self.found: dict[str, float] = {}  # By the attribute's name. Checkpoints keep it.
+
+    def is_due(self, trainer: Trainer) -> bool:
+        """Whether this fit starts with a search. Raises if it should and cannot."""
+        if not self._wish or is_tuners_run(trainer):
+            return False
+        is_dry_run = trainer.fast_dev_run  # type: ignore[attr-defined]
+        if trainer.ckpt_path or trainer.global_step or is_dry_run:
+            why = "`fast_dev_run` is on" if is_dry_run else "the run is resumed"
+            rank_zero_info(f"`auto_lr_find` is skipped, because {why}.")
+            return False
+        self._attribute(trainer.lightning_module)
+        if finders := finders_of(trainer):
+            raise ValueError(
+                f"`auto_lr_find` would be undone by the `{type(finders[0]).__name__}` callback, which runs after it. "
+                "Remove one of them. `Tuner.scale_batch_size` before `fit` does go with `auto_lr_find`."
+            )
+        if not trainer.lightning_module.automatic_optimization:
+            raise ValueError(f"`auto_lr_find` needs automatic optimization, to raise the rate. {_OR_TUNER}")
+        if isinstance(train_data_source(trainer).instance, Iterator):
+            raise ValueError("`auto_lr_find` would use up the iterator that `fit` was given. Pass a DataLoader.")
+        return True
+
+    def restore(self, module: LightningModule, found: Mapping[str, float]) -> None:
+        """On resuming, the attribute gets the rate that the first run found."""
+        for name, rate in found.items():
+            if self._wish and lightning_hasattr(module, name):
+                _set_rate(module, name, rate)
+                self.found = {name: rate}
+
+    def run(self, trainer: Trainer, build_optimizers: Callable[[], None]) -> None:
+        """Set the module's attribute, and leave all else as it was, with no optimizer. Collective."""
+        module, self.found = trainer.lightning_module, {}
+        name = self._attribute(module)
+        rate = lightning_getattr(module, name)
+        try:
+            with undoing_a_search(trainer, STEPS):
+                _check_optimizer(trainer, name, build_optimizers)
+                curve = search(trainer)
+            _save_plot(curve, trainer)
+            if (suggestion := curve.suggestion()) is None:
+                raise RuntimeError(
+                    f"`auto_lr_find` got only {len(curve.results['loss'])} points, too few or not finite. The search "
+                    "ends early if the loss is negative or grows fourfold, and takes no point from an epoch of fewer "
+                    f"batches than `accumulate_grad_batches`. Nothing was trained. {_OR_TUNER}"
+                )
+            rate = self.found[name] = suggestion
+            _warn_of_noise(curve, name, rate)
+        finally:
+            lightning_setattr(module, name, rate)
+        _set_rate(module, name, rate)
+        rank_zero_info(f"`auto_lr_find` has set `{name}` to {rate:.3g}.")
+
+    def _attribute(self, module: LightningModule) -> str:
+        names = (self._wish,) if isinstance(self._wish, str) else _USUAL_NAMES
+        for name in names:
+            if lightning_hasattr(module, name):
+                return name
+        raise AttributeError(
+            f"`auto_lr_find` sets an attribute, but {type(module).__name__} and its `hparams` have no "
+            f"{' or '.join(f'`{name}`' for name in names)}. Add one and use it in `configure_optimizers`, or give "
+            "`auto_lr_find` the name of yours."
+        )
+
+
+def _set_rate(module: LightningModule, name: str, rate: float) -> None:
+    lightning_setattr(module, name, rate)
+    for owner in (module, module.trainer.datamodule):  # type: ignore[attr-defined]
+        if name in (logged := logged_hyperparameters(owner)):
+            logged[name] = rate
+
+
+def _check_optimizer(trainer: Trainer, name: str, build_optimizers: Callable[[], None]) -> None:
+    rates = []
+    for probe in _PROBES:
+        lightning_setattr(trainer.lightning_module, name, probe)
+        build_optimizers()
+        if len(trainer.optimizers) != 1:
+            raise ValueError(f"`auto_lr_find` needs one optimizer, not {len(trainer.optimizers)}. {_OR_TUNER}")
+        groups = [trainer.optimizers[0].defaults, *trainer.optimizers[0].param_groups]
+        rates.append([(group.get("lr"), group.get("initial_lr")) for group in groups])
+    if rates[0] == rates[1]:
+        raise ValueError(
+            f"`auto_lr_find` would have no effect, because the optimizer's rate does not follow `{name}`. Use that "
+            "attribute in `configure_optimizers`, in the place of a fixed rate, or of an `optimizer` block in "
+            "LightningCLI's YAML or a DeepSpeed config."
+        )
+
+
+def _warn_of_noise(curve: Any, name: str, rate: float) -> None:
+    """Lightning takes the slope against the rate itself, so the least wobble at a tiny rate beats any real descent."""
+    losses = torch.tensor(curve.results["loss"][_SKIPPED_POINTS:]).nan_to_num(math.inf)
+    if len(losses) > _DECADE_POINTS:
+        drops = (losses[:-_DECADE_POINTS] - losses[_DECADE_POINTS:]).nan_to_num(-math.inf)
+        steepest = curve.results["lr"][_SKIPPED_POINTS + int(drops.argmax()) + _DECADE_POINTS // 2]
+        if steepest > 10 * rate:
+            rank_zero_warn(
+                f"`auto_lr_find` takes Lightning's suggestion, {rate:.2g}, but that may be noise: the loss fell most "
+                f"around {steepest:.2g}. Look at {_PLOT}. To use another rate, set `{name}` and turn the search off."
+            )
+
+
+def _save_plot(curve: Any, trainer: Trainer) -> None:
+    path = os.path.join(trainer.log_dir or trainer.default_root_dir, _PLOT)  # Asking for `log_dir` is collective.
+    if not trainer.is_global_zero:
+        return
+    try:
+        from matplotlib.figure import Figure
+
+        figure = curve.plot(suggest=True, ax=Figure().subplots())
+        with fsspec.open(path, "wb", expand=False) as file:
+            figure.savefig(file, format="png")
+    except (ImportError, OSError) as error:  # No reason to lose the search.
+        rank_zero_warn(f"`auto_lr_find` could not save its plot as {path}: {error}")
+    else:
+        rank_zero_info(f"`auto_lr_find` has saved its plot as {path}.")

@@ -1,0 +1,126 @@
+"""The device cache: copies of recently used and soon needed weight buffers.
+
+A fetch is always on demand. The order seen in the last pass of the same kind only decides what is prefetched, so a
+wrong guess costs time and nothing else. A copy is never refilled: what was read from it stays valid.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from enum import Enum, auto
+
+from torch import Tensor
+
+from lightning_zero3.shards.flat_buffer import FlatBuffer
+from lightning_zero3.shards.store import ShardStore
+from lightning_zero3.storage.streams import Transfer
+from lightning_zero3.tensor.layout import Span
+
+# 6 ms of copying at 40 GB/s: enough to keep the link busy through an operator that reads no weight.
+_PREFETCH_BYTES = 256 << 20
+_PREFETCH_BUFFERS = 16
+
+
+class Pass(Enum):
+    FORWARD = auto()
+    BACKWARD = auto()
+    EVALUATION = auto()
+
+
+class DeviceCache:
+    def __init__(self, store: ShardStore) -> None:
+        self._store = store
+        self._copies: OrderedDict[FlatBuffer, Transfer] = OrderedDict()  # Least recently used first.
+        self._orders: dict[Pass, list[FlatBuffer]] = {kind: [] for kind in Pass}
+        self._expected: list[FlatBuffer] = []
+        self._positions: dict[FlatBuffer, int] = {}
+        self._seen: dict[FlatBuffer, None] = {}
+        self._last: FlatBuffer | None = None
+        self.limit_bytes = 0
+        self.nbytes = 0
+        self.hits = self.misses = 0  # Whether a chunk that has to be fetched was here, or on its way, at its turn.
+        self.on_read: Callable[[], None] = lambda: None
+        store.on_change = self.drop
+
+    def expect(self, buffers: list[FlatBuffer]) -> None:
+        """Until a pass shows better, guess that new buffers are used in this order, and in reverse by backward."""
+        for kind, order in self._orders.items():
+            order.extend(reversed(buffers) if kind is Pass.BACKWARD else buffers)
+
+    def order(self, kind: Pass) -> list[FlatBuffer]:
+        return self._orders[kind]
+
+    @contextmanager
+    def following(self, kind: Pass) -> Iterator[None]:
+        """Prefetch for a pass, and learn its order. Passes nest: manual optimization runs backward within forward."""
+        outer = self._expected, self._positions, self._seen
+        self._expected, self._seen, self._last = self._orders[kind], {}, None
+        self._positions = {buffer: position for position, buffer in enumerate(self._expected)}
+        try:
+            yield
+            self._orders[kind] = list(self._seen) or self._expected
+        finally:
+            self._expected, self._positions, self._seen = outer
+
+    def read(self, buffer: FlatBuffer, span: Span) -> Tensor:
+        """Return `span` of a buffer, on the device. It must not be written."""
+        self._seen[buffer] = None
+        self.on_read()
+        if buffer is not self._last and not buffer.is_resident:
+            self.hits, self.misses = self.hits + (buffer in self._copies), self.misses + (buffer not in self._copies)
+        if buffer.is_resident or buffer.nbytes > self.limit_bytes:
+            values = self._store.reader.fetch(buffer, span, self._store.device).wait()
+        else:
+            values = self._bring(buffer).wait()[span.slice]
+        if buffer is not self._last:
+            self._last = buffer
+            self._prefetch_after(buffer)
+        return values
+
+    def drop(self, buffer: FlatBuffer) -> None:
+        if self._copies.pop(buffer, None) is not None:
+            self.nbytes -= buffer.nbytes
+
+    def shrink(self, nbytes: int) -> None:
+        while self._copies and self.nbytes > nbytes:
+            self.drop(next(iter(self._copies)))
+
+    def forget(self, buffers: Iterable[FlatBuffer]) -> None:
+        """Hold no reference to buffers that nothing will read again."""
+        gone = set(buffers)
+        for buffer in gone:
+            self.drop(buffer)
+        self._orders = {
+            kind: [buffer for buffer in order if buffer not in gone] for kind, order in self._orders.items()
+        }
+        self._seen, self._last = {}, None
+
+    def _bring(self, buffer: FlatBuffer) -> Transfer:
+        if buffer in self._copies:
+            self._copies.move_to_end(buffer)
+        else:
+            self.shrink(self.limit_bytes - buffer.nbytes)
+            self._copies[buffer] = self._store.reader.fetch(buffer, buffer.layout.whole, self._store.device)
+            self.nbytes += buffer.nbytes
+        return self._copies[buffer]
+
+    def _prefetch_after(self, current: FlatBuffer) -> None:
+        if current not in self._positions or not self._store.allocator.offloads_weights:
+            return
+        # Half of the cache stays for what was used last: recomputation comes back to it.
+        room, window_bytes, missing = (self.limit_bytes - current.nbytes) // 2, 0, []
+        first = self._positions[current] + 1
+        for buffer in self._expected[first : first + _PREFETCH_BUFFERS]:
+            if buffer.is_resident:
+                continue
+            if window_bytes >= _PREFETCH_BYTES or (window_bytes := window_bytes + buffer.nbytes) > room:
+                break
+            if buffer in self._copies:
+                self._copies.move_to_end(buffer)
+            else:
+                missing.append(buffer)
+        for buffer in missing:
+            # A gather is cheapest when all ranks ask for it at once, so it waits rather than depend on timing.
+            if buffer.whole is not None and not self._store.updates.reached(buffer.sequence_number):
+                return
+            self._bring(buffer)

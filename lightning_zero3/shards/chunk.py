@@ -1,0 +1,113 @@
+"""A chunk of weights, the unit of transfer and placement, and a parameter's slot in it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lightning_zero3.ops.master import REST_DTYPE, Master, master_dtype
+from lightning_zero3.shards.cache import DeviceCache
+from lightning_zero3.shards.flat_buffer import FlatBuffer, PlacementGroup
+from lightning_zero3.shards.store import InStore, ShardStore
+from lightning_zero3.storage.staging import copy, write_shards
+from lightning_zero3.storage.tiers import Role
+from lightning_zero3.tensor.layout import Layout, Span
+
+
+def weight_dtype(dtype: torch.dtype, trainable: bool, autocast: torch.dtype | None) -> torch.dtype:
+    """The dtype of the buffer that operators read. Under autocast it is the one that they would cast to."""
+    if dtype != torch.float32 or autocast is None:
+        return dtype
+    return autocast if trainable or autocast == torch.bfloat16 else dtype  # An fp16 copy costs memory; a split, none.
+
+
+class Chunk:
+    """Neighbouring parameters in one flat buffer, `weight`, with the `rest` of their masters as in ops/master.py.
+
+    16-bit parameters get their `rest` when they are first updated.
+    """
+
+    def __init__(
+        self, store: ShardStore, index: int, name: str, layout: Layout, dtype: torch.dtype, read_as: torch.dtype
+    ) -> None:
+        """`name` is that of its first parameter."""
+        self.store, self.index, self.layout, self.dtype = store, index, layout, dtype
+        self.name, self.placement_group = f"chunk {index} ({name})", PlacementGroup()
+        self.weight = store.allocate(self.name, layout, read_as, Role.WEIGHTS, self.placement_group)
+        self.rest: FlatBuffer | None = None
+        if read_as != dtype:
+            self.rest = store.allocate(self.name, layout, REST_DTYPE[read_as], Role.WEIGHTS, self.placement_group)
+
+    @property
+    def buffers(self) -> list[FlatBuffer]:
+        return [self.weight] if self.rest is None else [self.weight, self.rest]
+
+    @property
+    def lacks_master(self) -> bool:
+        return self.rest is None and self.dtype in REST_DTYPE
+
+    def fill(self, shard: Tensor) -> None:
+        """Give this rank's shard its first values. Collective."""
+
+        def job() -> None:
+            write_shards([buffer.shard for buffer in self.buffers], shard, self.assign)
+
+        self.store.updates.wait(self.store.submit(job, self.buffers, self.layout.whole), self.name)
+
+    def keep_master(self) -> None:
+        """From now on, hold 16-bit parameters in full precision. Collective."""
+        if self.lacks_master:
+            dtype = REST_DTYPE[self.dtype]
+            rest = self.rest = self.store.allocate(self.name, self.layout, dtype, Role.MASTERS, self.placement_group)
+            if rest.dtype.is_floating_point:  # A remainder starts at zero; a whole master, at the weight.
+                self.store.submit(lambda: copy(rest.shard, self.weight.shard), [rest], self.layout.whole, [self.weight])
+
+    @property
+    def assign(self) -> Callable[..., None] | None:
+        """How values get into tiles of `buffers`, unless by a plain copy."""
+        return None if self.rest is None else lambda values, weight, rest: Master(weight, rest).assign(values)
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    number: int  # The same on every rank.
+    name: str
+    chunk: Chunk
+    span: Span
+
+
+class InSlot(InStore):
+    """A parameter's values."""
+
+    copies_lazily = True
+
+    def __init__(self, slot: Slot, cache: DeviceCache) -> None:
+        self.slot, self.store, self._cache = slot, slot.chunk.store, cache
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        chunk = self.slot.chunk
+        return chunk.dtype if chunk.rest is None else master_dtype(chunk.dtype)
+
+    def read(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        chunk, span = self.slot.chunk, self.slot.span
+        self.store.reader.check_process(self.slot.name)
+        wants_master = chunk.rest is not None and dtype != chunk.weight.dtype
+        if device == chunk.store.device and not chunk.store.closed:
+            weight = self._cache.read(chunk.weight, span)
+        else:
+            weight = self.store.reader.fetch(chunk.weight, span, device).wait()
+        if chunk.rest is None or not wants_master:
+            return weight.to(dtype)
+        # Few operators read in full precision, so the rest comes by the parameter and stays out of the cache.
+        return Master(weight, self.store.reader.fetch(chunk.rest, span, device).wait()).value().to(dtype)
+
+    def write(self, values: Tensor) -> bool:
+        chunk = self.slot.chunk
+        if chunk.store.closed:
+            return False
+        if values.dtype != chunk.dtype:
+            chunk.keep_master()
+        chunk.store.write(self.slot.name, chunk.buffers, self.slot.span, values, chunk.assign)
+        return True

@@ -1,0 +1,231 @@
+"""Makes flat buffers, moves them between tiers and orders the writes to them."""
+
+import warnings
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_zero3 import torch_private
+from lightning_zero3.distributed.world import World
+from lightning_zero3.shards.allocator import Allocator
+from lightning_zero3.shards.flat_buffer import FlatBuffer, PlacementGroup
+from lightning_zero3.shards.placement import Placement
+from lightning_zero3.shards.reader import ShardReader
+from lightning_zero3.shards.update_queue import UpdateQueue
+from lightning_zero3.storage import machine
+from lightning_zero3.storage.staging import write_shards
+from lightning_zero3.storage.streams import Streams
+from lightning_zero3.storage.tiers import HOST, TILE_NUMEL, Role, Tier
+from lightning_zero3.storage.waits import Cause
+from lightning_zero3.storage.worker import use_own_stream
+from lightning_zero3.tensor.layout import Layout, Span
+from lightning_zero3.tensor.source import Backing
+
+_HOST_MARGIN_BYTES = 1 << 30  # Teardown leaves state on the device rather than take the last of the host.
+
+
+class ShardStore:
+    def __init__(self, world: World, device: torch.device, placement: Placement, folders: Sequence[Path]) -> None:
+        """Collective."""
+        self.world, self.device, self.streams = world, device, Streams(device)
+        self.allocator = Allocator(world, self.streams, placement, folders)
+        self.updates = UpdateQueue(world, device, placement.cpus)
+        self.reader = ShardReader(world, self.updates, self.streams)
+        self.closed = False  # Once closed, no buffer changes again, so any rank may read at any time.
+        self.is_steady = False
+        self.on_change: Callable[[FlatBuffer], None] = lambda buffer: None
+        self._numbers = count()  # Buffers are made in the same order on every rank.
+        self._warned_of_differing_write = False
+
+    def buffers(self) -> list[FlatBuffer]:
+        """The live buffers, in the order in which they were made."""
+        return list(self.reader.buffers.values())
+
+    def allocate(self, name: str, layout: Layout, dtype: torch.dtype, role: Role, group: PlacementGroup) -> FlatBuffer:
+        """Make a buffer of zeros. Collective."""
+        buffer, allocator = (
+            FlatBuffer(name, next(self._numbers), layout, self.world.rank, dtype, role, group),
+            self.allocator,
+        )
+        try:
+            allocator.place(buffer, allocator.tier_for(buffer, group.tier), allocator.sees_whole(role))
+        except torch.OutOfMemoryError:
+            if allocator.tiers[role] is not None:
+                raise
+            allocator.place(buffer, allocator.tier_for(buffer, Tier.HOST), allocator.sees_whole(role))
+        self.reader.buffers[buffer.number] = buffer
+        if buffer.whole is None:
+            self.world.channel.start_read_server(partial(use_own_stream, self.device))
+        return buffer
+
+    def move(self, buffer: FlatBuffer, tier: Tier) -> None:
+        """Move a buffer that no other rank maps, and to which no gradient is on its way. It blocks."""
+        with torch_private.profiler_range(f"zero3::move {buffer.name} to the {tier.value}"):
+            self.reader.wait(buffer)
+            if buffer.is_resident:  # Any stream may be reading it. With several ranks, this could wait for a peer.
+                self.streams.drain("a move")
+            self.allocator.place(buffer, tier, buffer.whole is not None, buffer.shard)
+            self.on_change(buffer)
+
+    @contextmanager
+    def steady(self) -> Iterator[None]:
+        """Keep every buffer where it is. Outside this block, any torch operator may set off a move."""
+        outer, self.is_steady = self.is_steady, True
+        try:
+            yield
+        finally:
+            self.is_steady = outer
+
+    def begin_change(self, what: str, value: object = None) -> list:
+        """Wait for this rank's GPU work, then for all ranks. After that, shards may be overwritten."""
+        self.streams.drain(what)
+        return self.world.exchange(what, value)
+
+    def change_now(self, launch: Callable[[], object], written: Sequence[FlatBuffer]) -> None:
+        """As `submit`, for buffers on the device and work on its current stream, which orders this rank's reads."""
+        launch()
+        if self.world.size > 1:
+            self.submit(self.streams.mark(), written, written[0].layout.whole, cause=Cause.RANKS)
+        for buffer in written:
+            self.on_change(buffer)
+
+    def submit(
+        self,
+        job: Callable[[], object],
+        written: Iterable[FlatBuffer],
+        span: Span,
+        read: Iterable[FlatBuffer] = (),
+        cause: Cause = Cause.CPU,
+    ) -> int:
+        """Queue a job that changes this rank's part of `span` in `written`. See Note [Sequence numbers]."""
+        written = list(written)
+
+        def run() -> None:
+            job()
+            for buffer in written:
+                self._replicate(buffer, span)
+
+        sequence_number = self.updates.submit(run)
+        for buffer in written:
+            self.on_change(buffer)
+        for buffer in (*written, *read):
+            buffer.sequence_number, buffer.awaits = sequence_number, cause
+        return sequence_number
+
+    def write(
+        self,
+        name: str,
+        buffers: list[FlatBuffer],
+        span: Span,
+        values: Tensor,
+        assign: Callable[..., object] | None = None,
+    ) -> None:
+        """Make `values` the contents of `span`: by a copy, or by `assign(values, *tiles of the buffers)`. Collective."""
+        values = self._agree_on(values, name)
+        in_shard, in_span = buffers[0].piece(span)
+
+        def job() -> None:
+            shards = [buffer.shard[in_shard.slice] for buffer in buffers]
+            write_shards(shards, values[in_span.slice], assign)
+
+        self.updates.wait(self.submit(job, buffers, span), name)  # So that `values` is the caller's again.
+
+    def _agree_on(self, values: Tensor, name: str) -> Tensor:
+        what = f"a write to {name} ({len(values)} elements)"
+        with self.world.channel.lock:
+            if len(set(self.begin_change(what, _fingerprint(values) if self.world.size > 1 else None))) == 1:
+                return values
+            values = values.to(HOST, copy=True)
+            self.world.channel.broadcast(values, what)
+        if not self._warned_of_differing_write:
+            self._warned_of_differing_write = True
+            warnings.warn(
+                f"The ranks wrote different values to {name}. A sharded tensor has one value, so it takes rank "
+                "0's, here and at any later such write. To combine the ranks' values, reduce them before the write.",
+                stacklevel=1,
+            )
+        return values
+
+    def close(self, together: bool) -> None:
+        """Stop all change and leave the device. Only if the ranks close `together` may they exchange anything."""
+        self.closed, self.reader.device = True, None
+        self.updates.close(wait=together)
+        self.allocator.close(wait=together)
+        self.on_change = lambda buffer: None
+        if together:
+            buffers = dict(self.reader.buffers)
+            numbers = sorted(set.intersection(*self.begin_change("teardown", set(buffers))))
+            weights_first = sorted((buffers[n] for n in numbers), key=lambda buffer: buffer.role is not Role.WEIGHTS)
+            retired = [self._retire(buffer) for buffer in weights_first]
+            if all(retired) and self._can_share(Role.STATE):
+                self.world.channel.stop_read_server()  # Every buffer is in shared memory now.
+            self.allocator.close(wait=True)  # Lets go of the mappings that the moves have left partly used.
+
+    def _replicate(self, buffer: FlatBuffer, span: Span) -> None:
+        """Bring what other nodes have written in `span` into this node's copy. Every rank must call it."""
+        world = self.world
+        if isinstance(buffer.whole, Tensor) and world.across_nodes is not None:
+            for rank in world.counterparts:
+                if (part := span.overlap(buffer.layout.shard(rank))).numel:
+                    values = buffer.whole[part.slice].view(torch.uint8)
+                    work = dist.broadcast(values, rank, world.across_nodes, async_op=True)
+                    world.watchdog.finish(work, f"the other nodes' update of {buffer.name}")
+
+    def _can_share(self, role: Role) -> bool:
+        return not self.world.why_no_sharing and (self.world.one_node or role is Role.WEIGHTS)
+
+    def _retire(self, buffer: FlatBuffer) -> bool:
+        """Move a buffer to the host if that has room, where each rank can read it alone if they can share memory."""
+        sharable, what = self._can_share(buffer.role), f"moving the {buffer.role.value} of {buffer.name} to the host"
+        if buffer.tier is Tier.HOST and buffer.whole is not None:
+            return True
+        room = min(machine.free_host_bytes() - _HOST_MARGIN_BYTES, self.allocator.ledger.free(Tier.HOST))
+        stays_on_disk = buffer.tier is Tier.DISK and buffer.role is not Role.WEIGHTS
+        if not all(self.world.exchange(what, buffer.nbytes <= room and not stays_on_disk)):
+            return False
+        if sharable or buffer.tier is Tier.DEVICE:
+            self.reader.wait(buffer)
+            self.allocator.place(buffer, Tier.HOST, sharable, buffer.shard)
+            self._replicate(buffer, buffer.layout.whole)
+        self.world.exchange(what)
+        return True
+
+
+def _fingerprint(values: Tensor) -> tuple[int, int]:
+    """Summarise values cheaply on any device. The sum sees any one changed byte, and the sample a change of order."""
+    raw = values.view(torch.uint8)
+    words = raw.view(torch.int16) if values.element_size() > 1 else raw
+    sample = words[:: max(1, len(words) // 4096)].to(HOST).contiguous()
+    return sum(int(tile.sum(dtype=torch.int32)) for tile in words.split(TILE_NUMEL)), zlib.crc32(sample.numpy().data)
+
+
+class InStore(Backing):
+    """Values of which each rank has a shard, so that every rank must make each write."""
+
+    store: ShardStore
+
+    def await_all_ranks(self, what: str) -> None:
+        if not self.store.closed:
+            self.store.world.exchange(what)
+
+
+class InBuffer(InStore):
+    """A span of one flat buffer: optimizer state."""
+
+    def __init__(self, name: str, store: ShardStore, buffer: FlatBuffer, span: Span) -> None:
+        self.name, self.store, self.buffer, self.span, self.dtype = name, store, buffer, span, buffer.dtype
+
+    def read(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return self.store.reader.fetch(self.buffer, self.span, device).wait().to(dtype)
+
+    def write(self, values: Tensor) -> bool:
+        if not self.store.closed:
+            self.store.write(self.name, [self.buffer], self.span, values)
+        return not self.store.closed

@@ -1,0 +1,1 @@
+"""The sharded tensor: a tensor subclass without storage. It knows nothing of ranks or tiers."""

@@ -1,0 +1,251 @@
+"""No wait is endless, and every rank learns the cause."""
+
+import os
+import signal
+import time
+import warnings
+from importlib import import_module
+from unittest.mock import patch
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
+from torch import nn
+
+from lightning_zero3.distributed.world import World
+from lightning_zero3.ops.native import NativeKernels
+from tests.support.oracle import DDP, OFFLOADED, STARVED, WIDTH, Program, assert_same, make_trainer, observe
+from tests.support.ranks import DEVICE
+
+
+def fit(program, options=STARVED, **settings):
+    make_trainer(options, **settings).fit(program())
+
+
+def failures(pool, *args, within_s=20, **kwargs):
+    pool.run(time.time)  # Starts the ranks.
+    return [failure for _, failure in pool.outcomes(fit, *args, limit_s=within_s, **kwargs)]
+
+
+class Raises(Program):
+    def on_after_backward(self):
+        if (self.global_step, self.global_rank) == (2, 1):
+            raise KeyError("the real cause")
+
+
+class RaisesInBackward(Program):
+    def forward(self, inputs):
+        hidden = self.net[0](inputs)
+        if self.training and self.global_rank == 1:
+            hidden.register_hook(lambda _: {}["the real cause"])
+        return self.net[1:](hidden)
+
+
+class FailsInTheKernel(Program):
+    def on_train_start(self):
+        if self.global_rank == 1:
+            NativeKernels.update = lambda *_, **__: {}["the real cause"]  # This process is not used again.
+            if self.device.type == "cuda":
+                import_module("lightning_zero3.ops.gpu").update = NativeKernels.update
+
+
+@pytest.mark.parametrize("program", [Raises, RaisesInBackward, FailsInTheKernel])
+def test_a_rank_that_raises_ends_the_others_with_its_cause(ranks, program):
+    first, second = failures(ranks(2), program)
+    assert "rank 1 failed with KeyError: 'the real cause'" in first and "the real cause" in second
+
+
+def test_the_cause_reaches_other_nodes(ranks):
+    assert all("the real cause" in failure for failure in failures(ranks(4, nodes=2), Raises, within_s=30))
+
+
+class IsKilled(Program):
+    def on_before_backward(self, loss):
+        if (self.global_step, self.global_rank) == (2, 1):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_killed_rank_ends_the_others(ranks):
+    first, second, third = failures(ranks(3), IsKilled)
+    assert second == "died"
+    assert all("rank 1 has ended" in failure and "host memory" in failure for failure in (first, third))
+
+
+class WritesAlone(Program):
+    def on_before_backward(self, loss):
+        if self.trainer.is_global_zero:
+            self.net[0].bias.data.zero_()
+
+
+def test_a_lone_writer_is_named_at_once(ranks):
+    for failure in failures(ranks(2), WritesAlone):
+        assert "a write to net.0.bias" in failure and "is_global_zero" in failure
+
+
+class WritesAloneWhileOthersSleep(WritesAlone):
+    def on_before_backward(self, loss):
+        super().on_before_backward(loss)
+        time.sleep(6)
+
+
+def test_a_lone_writer_gives_up_at_the_timeout(ranks):
+    first, _ = failures(ranks(2), WritesAloneWhileOthersSleep, {"timeout": 3})
+    assert "waited 3 s (the `timeout`) for a write to net.0.bias (13 elements), and ranks [1] never came" in first
+
+
+class ClearsAlone(Program):
+    def on_after_backward(self):
+        if self.global_rank == 1:
+            self.net[0].bias.grad = None
+
+
+class StepsItsOwnShare(Program):
+    def configure_optimizers(self):
+        return torch.optim.RAdam([self.net[2 * self.global_rank].weight])
+
+
+class BroadcastsALoneWrite(WritesAlone):
+    def on_before_backward(self, loss):
+        super().on_before_backward(loss)
+        torch.distributed.broadcast(self.net[0].bias.data, 0)
+
+
+class BuildsAnotherModel(Program):
+    def setup(self, stage):
+        self.extra = nn.Linear(2, 2 + self.global_rank)
+
+
+@pytest.mark.parametrize(
+    ("program", "cause"),
+    [
+        (ClearsAlone, "disagree about which parameters"),
+        (StepsItsOwnShare, "state for net.2.weight"),
+        (BroadcastsALoneWrite, "a collective on net.0.bias"),
+        (BuildsAnotherModel, "rank 0 has extra.weight (torch.float32"),
+    ],
+)
+def test_ranks_that_disagree_are_stopped(ranks, program, cause):
+    assert all(cause in failure for failure in failures(ranks(2), program))
+
+
+class Drifts(Program):
+    def on_train_batch_start(self, *_):
+        self.trainer.optimizers[0].param_groups[0]["lr"] = 0.01 * self.global_rank  # Rank 0's changes nothing.
+        self.net[0].bias.data.copy_(torch.arange(13).roll(self.global_rank))
+
+
+def _warnings_and_bias():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        make_trainer({}).fit(model := Drifts())
+    return [str(warning.message)[:30] for warning in caught if "rank 0's" in str(warning.message)], model.net[
+        0
+    ].bias.tolist()
+
+
+def test_ranks_that_would_drift_apart_follow_rank_0_with_one_warning(ranks):
+    wanted = ["The ranks wrote different valu", "The ranks' learning rates or o"], list(range(13))
+    assert ranks(2).run(_warnings_and_bias) == [wanted] * 2
+
+
+def _observe_without_shared_memory():
+    with (
+        patch.object(World, "map_shared", side_effect=OSError("the ranks are in different containers")),
+        pytest.warns(UserWarning, match="cannot share memory.*all-gathered"),
+    ):
+        return observe(Program.main, {})
+
+
+def test_ranks_that_cannot_share_memory_all_gather_with_a_warning(ranks):
+    assert_same(ranks(2).run(observe, Program.main, DDP), ranks(2).run(_observe_without_shared_memory))
+
+
+class Large(Program):
+    def extend(self):
+        self.wide = nn.Linear(500, 500)  # 1 MB of weights, and 4 MB in training.
+
+    def on_sanity_check_start(self):
+        raise AssertionError("Training has started.")
+
+
+class SharesMemory(Program):
+    def extend(self):
+        self.twin = nn.Parameter(self.net[0].weight.data[2:])
+
+
+class KeepsAView(Program):
+    def setup(self, stage):
+        self.transposed = self.to(DEVICE).net[0].weight.T
+
+
+class TiesLate(Program):
+    def on_train_start(self):
+        self.net[2].weight.data = self.net[0].weight.data.T
+
+
+class Lazy(Program):
+    def extend(self):
+        self.lazy = nn.LazyLinear(3)
+
+
+def _refusal(program, options):
+    model = program()
+    before = model.net[0].weight.tolist()
+    with pytest.raises((MemoryError, TypeError, ValueError)) as refusal:
+        make_trainer(options).fit(model)
+    assert model.net[0].weight.tolist() == before and type(model.net[0].weight) is nn.Parameter
+    return str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("program", "options", "cause"),
+    [
+        (
+            Large,
+            OFFLOADED | {"host_memory": "500kB"},
+            "needs 1.0 MB of host memory (1.0 MB of weights), but only 500.0 kB",
+        ),
+        (Large, OFFLOADED | {"host_memory": "3MB"}, "1.0 MB of gradients, 2.0 MB of optimizer state), but only 3.0 MB"),
+        (Large, {"offload_optimizer": "none", "device_memory": 0}, "3.0 MB of device memory"),
+        (SharesMemory, {}, "net.0.weight and twin share memory"),
+        (KeepsAView, {}, "transposed shares memory with the parameter net.0.weight"),
+        (Lazy, {}, "lazy.weight cannot be sharded: it has no shape yet"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_training_with_nothing_lost(ranks, program, options, cause):
+    assert cause in ranks(1).run(_refusal, program, options)[0]
+
+
+def test_a_tie_made_through_data_is_refused(ranks):
+    assert "net.2.weight and net.0.weight share memory" in failures(ranks(1), TiesLate)[0]
+
+
+class Interrupted(Program):
+    def on_before_backward(self, loss):
+        if self.global_step == 3:
+            self.expected = self(torch.ones(WIDTH, device=DEVICE)).cpu()
+            raise KeyError
+
+
+def _outputs_after_an_exception():
+    with pytest.raises(KeyError):
+        make_trainer(STARVED).fit(model := Interrupted())
+    torch.testing.assert_close(model(torch.ones(WIDTH)), model.expected)
+    make_trainer(STARVED, max_steps=2).fit(model)
+    return type(model.net[0].weight)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_after_an_exception_the_module_is_usable_and_trains_again(ranks, size):
+    assert ranks(size).run(_outputs_after_an_exception) == [nn.Parameter] * size
+
+
+class FailsAlone(Program):
+    def training_step(self, inputs, index):
+        return self.error(inputs) / (1 / (index - 2) if self.global_rank == 0 else 1)
+
+
+def test_a_save_on_exception_does_not_keep_the_other_rank_waiting(ranks, tmp_path):
+    settings = {"callbacks": [OnExceptionCheckpoint(tmp_path)], "enable_checkpointing": True}
+    first, second = failures(ranks(2), FailsAlone, OFFLOADED, default_root_dir=tmp_path, **settings)
+    assert "ZeroDivisionError" in first and "came to" in second and (tmp_path / "on_exception.ckpt").exists()

@@ -1,0 +1,70 @@
+"""Whatever a hook may do gives the same result under the mode."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from lightning_zero3.planning.oom_retry import OomRetryMode
+from tests.support.ranks import DEVICE
+from tests.support.sharding import sharded
+
+
+@torch.library.custom_op("zero3_tests::square", mutates_args=())
+def square(matrix: torch.Tensor) -> torch.Tensor:
+    return matrix @ matrix
+
+
+def complex_matrix():
+    return torch.randn(4, 3, dtype=torch.complex64, device=DEVICE)
+
+
+def autocast_custom_operator():
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        return square(torch.randn(3, 3, device=DEVICE))
+
+
+def foreach_counts_writes():
+    torch._foreach_add_(tensors := [torch.ones(2, device=DEVICE)], 1)
+    return tensors[0]._version > 0
+
+
+def nested_in_inference_mode():
+    with torch.inference_mode():
+        nested = torch.nested.nested_tensor([torch.randn(2, 4), torch.randn(3, 4)])
+        return nn.functional.linear(nested, torch.randn(4, 4)).reshape(2, -1, 2, 2).unbind()
+
+
+HABITS = {
+    "data of a parameter": lambda: nn.Linear(2, 2).weight.data,
+    "deepcopy": lambda: copy.deepcopy(nn.Linear(2, 2)).weight,
+    "a lazy module": lambda: nn.LazyLinear(2)(torch.ones(3)),
+    "export": lambda: torch.export.export(nn.Linear(2, 2), (torch.ones(2),)).module()(torch.ones(2)),
+    "vmap": lambda: torch.func.vmap(torch.func.grad(torch.sin))(torch.randn(3)),
+    "lazy conjugates": lambda: torch.linalg.pinv(complex_matrix()),
+    "a custom operator under autocast": autocast_custom_operator,
+    "foreach": foreach_counts_writes,
+    "nested tensors": nested_in_inference_mode,
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors.*")
+@pytest.mark.parametrize("habit", HABITS)
+def test_the_retry_mode_changes_nothing(habit):
+    torch.manual_seed(0)
+    wanted = HABITS[habit]()
+    torch.manual_seed(0)
+    (mode := OomRetryMode(DEVICE, rescue=lambda: False, after_operator=lambda: None)).arm()
+    try:
+        got = HABITS[habit]()
+    finally:
+        mode.disarm()
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0)
+
+
+def test_an_operator_on_a_sharded_tensor_keeps_its_kernels_conjugates():
+    module = nn.ParameterList([values := complex_matrix()])
+    wanted = torch.linalg.pinv(values.clone())
+    with sharded(module):
+        torch.testing.assert_close(torch.linalg.pinv(module[0]), wanted)
