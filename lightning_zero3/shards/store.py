@@ -127,7 +127,7 @@ class ShardStore:
         values: Tensor,
         assign: Callable[..., object] | None = None,
     ) -> None:
-        """Make `values` the contents of `span`: by a copy, or by `assign(values, *tiles of the buffers)`. Collective."""
+        """Store `values` in `span`: by a copy, or by `assign(values, *tiles of the buffers)`. Collective."""
         values = self._agree_on(values, name)
         in_shard, in_span = buffers[0].piece(span)
 

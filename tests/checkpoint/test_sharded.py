@@ -96,9 +96,8 @@ def save_both_forms(folder):
             self.filter = nn.Parameter(torch.randn(5, 3, 4, 7).to(memory_format=torch.channels_last))
 
         def on_train_end(self):
-            with patch.object(
-                ShardReader, "fetch", None if name == "sharded" else ShardReader.fetch
-            ):  # Own shards only.
+            fetch = None if name == "sharded" else ShardReader.fetch  # Own shards only.
+            with patch.object(ShardReader, "fetch", fetch):
                 self.trainer.save_checkpoint(folder / name)
 
     for name in ("full", "sharded"):
