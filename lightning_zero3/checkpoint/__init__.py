@@ -1,1 +1,1 @@
-"""Sharded tensors to ordinary checkpoint files, and back."""
+"""Saves sharded tensors as ordinary checkpoint files, and loads them back."""

@@ -1,4 +1,4 @@
-"""Makes a failure of one rank's file work the failure of every rank, so that they stay in step if it is caught."""
+"""Raises one rank's I/O error on every rank, so that the ranks stay in step if the error is caught."""
 
 import pickle
 from collections.abc import Callable, Iterator
@@ -7,7 +7,7 @@ from typing import Any
 
 Exchange = Callable[
     [str, Any], list[Any]
-]  # As `World.exchange`: takes what for and a value, and gives each rank's value.
+]  # Like `World.exchange`: takes a label and this rank's value, and returns every rank's value.
 
 SAVING = "the saving of a checkpoint"
 _KINDS = (FileNotFoundError, OSError, pickle.UnpicklingError, ValueError, TypeError, KeyError, MemoryError)

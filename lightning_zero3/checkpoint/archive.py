@@ -52,7 +52,7 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
     def persistent_id(self, value: Any) -> Any:
-        if isinstance(value, _ShardedStorage):  # Tied weights have equal ones, and so share a record.
+        if isinstance(value, _ShardedStorage):  # Tied weights compare equal, so they share a record.
             return self._record(value, value.dtype, value.nbytes())
         if isinstance(value, torch.TypedStorage):
             storage = torch_private.untyped(value)
@@ -68,7 +68,7 @@ class _Pickler(pickle.Pickler):
 
 
 class Contents:
-    """A value that is pickled, and whose tensors are read as they are written."""
+    """A pickled value and the storages that it names. The storages are read only when they are written out."""
 
     def __init__(self, value: object) -> None:
         index = io.BytesIO()
@@ -82,11 +82,11 @@ class Contents:
         return sum(storage.nbytes() for storage in self._storages.values())
 
     def snapshot(self) -> None:
-        """Read all now. From then on nothing changes what is written, and any thread may write it."""
+        """Copy every storage to the host now, so that training may go on while another thread writes the copies."""
         self._storages = {key: _bytes_of(storage).clone().untyped_storage() for key, storage in self._storages.items()}
 
     def write(self, file: IO[bytes], extras: Mapping[str, bytes] | None = None) -> list[int]:
-        """Returns where each storage's bytes start. `extras` are further records, which `torch.load` ignores."""
+        """Write the zip, with `extras` as records that `torch.load` ignores. Return each storage's file offset."""
         records = {"data.pkl": self._index, "byteorder": sys.byteorder.encode(), "version": b"3", **(extras or {})}
         with zipfile.ZipFile(file, "w") as archive:
             for name, content in records.items():
@@ -96,7 +96,7 @@ class Contents:
 
 
 def with_plain_tensors(checkpoint: Any) -> Any:
-    """A checkpoint with whole copies on the host, for a writer that is not ours. Tied weights stay tied."""
+    """Replace sharded tensors by full host copies, for a custom `CheckpointIO`. Tied weights stay tied."""
     copies: dict[_ShardedStorage, Tensor] = {}
 
     def plain(tensor: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ _log = logging.getLogger(__name__)
 
 
 class Background:
-    """A save, and what is to follow. A failure is logged at once, cancels what follows, and is raised by `wait`."""
+    """Runs a save and later jobs on a thread. A failure is logged, cancels the later jobs, and is raised by `wait`."""
 
     def __init__(self, save: Callable[[], None], path: object, timeout: timedelta) -> None:
         self._path, self._timeout_s = path, timeout.total_seconds()
@@ -41,7 +41,7 @@ class Background:
 
 
 def exchanging_on(group: Any) -> Exchange:
-    """For a thread that has the gloo `group` to itself. The group's timeout bounds each wait."""
+    """Return an `Exchange` over a gloo `group` that no other thread uses. The group's timeout bounds each wait."""
 
     def exchange(what: str, value: Any) -> list[Any]:
         values: list[Any] = [None] * dist.get_world_size(group)

@@ -58,7 +58,7 @@ class Entry:
 @dataclass(frozen=True)
 class Plan:
     entries: list[Entry]
-    ties: dict[str, str]  # For each name that is left out, the one that has its values.
+    ties: dict[str, str]  # Maps each tied name that is not written to the name that is.
     warnings: list[str]
 
     @property
@@ -67,7 +67,7 @@ class Plan:
 
 
 def plan(checkpoint: Mapping[str, Any], dtype: torch.dtype | None, prefix: str, key: str | None = None) -> Plan:
-    """Of tied names the first is written, which is the one that transformers expects: the embedding's."""
+    """Choose the tensors to write. Of tied names only the first is kept, since transformers expects the embedding's."""
     key = _chosen_key(checkpoint, key)
     tensors = {name: value for name, value in checkpoint[key].items() if isinstance(value, Tensor)}
     prefix = prefix and prefix.removesuffix(".") + "."
@@ -106,7 +106,7 @@ def write(plan: Plan, file: IO[bytes], on_progress: Callable[[int], object]) -> 
 
 
 def _chosen_key(checkpoint: Mapping[str, Any], key: str | None) -> str:
-    """Under Fabric, the program names the entries."""
+    """Return the checkpoint's key that holds the weights. Under Fabric the user names it, so it is searched for."""
     keys = [name for name, entry in checkpoint.items() if _holds_weights(entry)]
     if key is None and isinstance(checkpoint.get("state_dict"), Mapping):
         return "state_dict"
@@ -124,7 +124,7 @@ def _holds_weights(entry: object) -> bool:
 
 
 def _masters_under(key: str, checkpoint: Mapping[str, Any]) -> Mapping[str, Tensor]:
-    """An average has none, even where a master of the trained weight would round to it."""
+    """Return the fp32 masters of the weights under `key`. Averaged weights have none."""
     if "pytorch-lightning_version" not in checkpoint:  # Fabric's.
         return extension.masters_under(checkpoint, key)
     trained = extension.UNAVERAGED if extension.UNAVERAGED in checkpoint else "state_dict"
@@ -167,7 +167,7 @@ def _tiles(entry: Entry, pages: MappedPages) -> Iterator[Tensor]:
         yield tile
         pages.release(weight[span.slice])
         pages.release(master if master is None else master[span.slice])
-    pages.release(entry.tensor)  # In another order of dimensions, it was copied whole.
+    pages.release(entry.tensor)  # A tensor that is not row-major was copied whole, so all its pages were read.
     pages.release(entry.master)
 
 

@@ -1,4 +1,4 @@
-"""Our one key in Lightning's checkpoint, and its version. See "Format" in docs/checkpoints.md."""
+"""Reads and writes our one key in Lightning's checkpoint, and its version. See "Format" in docs/checkpoints.md."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,7 @@ VERSION = max(_FIRST_VERSION_WITH.values())
 
 
 def adding(checkpoint: dict[str, Any], name: str, content: Any) -> dict[str, Any]:
-    """A checkpoint with one more part of ours. It states the oldest version that has all its parts."""
+    """Return the checkpoint with `content` added under our key, marked with the oldest version that has all parts."""
     if not content:
         return checkpoint
     ours = checkpoint.get(KEY, {"version": 1, "masters": {}})
@@ -23,7 +23,7 @@ def part(checkpoint: Mapping[str, Any], name: str) -> Any:
 
 
 def masters_under(checkpoint: Mapping[str, Any], key: str) -> dict[str, Any]:
-    """Of the module that a Fabric program saved as `key`, by their names in it."""
+    """Return the masters of the module that a Fabric program saved as `key`, by their names in that module."""
     masters = part(checkpoint, "masters")
     return {name.removeprefix(f"{key}."): master for name, master in masters.items() if name.startswith(f"{key}.")}
 

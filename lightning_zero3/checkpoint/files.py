@@ -1,9 +1,9 @@
 """Replaces files so that a failure or a kill at any moment leaves the old one whole.
 
-Note [Drafts]
-What is new is written in a hidden folder beside its destination, synced, and renamed into place. The writer holds a
-lock in that folder, which the kernel drops however the process ends. So the next writer can tell the drafts of killed
-runs from those of running ones, and deletes the former before it needs their room.
+Note [Atomic saves]
+A new file is written in a hidden temporary folder beside its destination, synced, and renamed into place. The writer
+holds a lock in that folder, which the kernel drops however the process ends. So the next writer can tell the folders
+of killed runs from those of running ones, and deletes the former before it needs their space.
 """
 
 import ctypes
@@ -26,19 +26,19 @@ import fsspec
 INDEX, METADATA, DATA_SUFFIX = "zero3.pt", ".metadata", ".distcp"
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
-_DRAFT = ".zero3-draft-"  # Without the destination's name: Lightning finds "hpc_ckpt_" anywhere in a name.
-_ABANDONED_AFTER_S = 600  # For where a lock proves nothing: some cluster file systems keep theirs per machine.
+_TEMPORARY = ".zero3-draft-"  # Without the target's name: Lightning finds "hpc_ckpt_" anywhere in a name.
+_ABANDONED_AFTER_S = 600  # For other machines' folders: some cluster file systems keep locks per machine.
 
 
 def local_path(path: str | Path) -> Path | None:
-    """None for a URL of another file system."""
+    """Return `path` as a local path, or None if it is a URL of another file system."""
     is_local = fsspec.utils.get_protocol(str(path)) in ("file", "local")
     return Path(fsspec.core.url_to_fs(str(path))[1]) if is_local else None
 
 
 @contextmanager
 def replacing(path: str | Path) -> Iterator[IO[bytes]]:
-    """A new file that takes the place of `path` only once it is whole."""
+    """Open a new file that replaces `path` only once it is completely written."""
     with explaining_failure(path):
         require_replaceable(path)
         if (target := local_path(path)) is None:
@@ -47,26 +47,26 @@ def replacing(path: str | Path) -> Iterator[IO[bytes]]:
             with filesystem.transaction, filesystem.open(location, "wb") as file:
                 yield file
             return
-        with drafting(target.parent) as draft:
-            with creating(draft) as file:
+        with temporary_in(target.parent) as temporary:
+            with creating(temporary) as file:
                 yield file
-            put_in_place(draft, target)
+            put_in_place(temporary, target)
 
 
-def put_in_place(draft: Path, target: Path) -> None:
-    """Rename a file or folder. What had the name is gone, or now has the draft's."""
+def put_in_place(temporary: Path, target: Path) -> None:
+    """Rename a file or folder over `target`. The old `target` is deleted, or left under the temporary name."""
     is_folder = target.is_dir() and not target.is_symlink()
-    if not (is_folder or (draft.is_dir() and os.path.lexists(target))):
-        draft.replace(target)
-    elif not _exchange(draft, target):  # A kill between these renames leaves the old one whole, under another name.
+    if not (is_folder or (temporary.is_dir() and os.path.lexists(target))):
+        temporary.replace(target)
+    elif not _exchange(temporary, target):  # A kill between these renames leaves the old one under another name.
         aside = target.rename(target.with_name(f"previous-{uuid.uuid4().hex}.ckpt"))
-        draft.rename(target)
-        aside.rename(draft)
+        temporary.rename(target)
+        aside.rename(temporary)
     sync_folder(target.parent)
 
 
 def require_replaceable(path: str | Path) -> None:
-    """A folder is replaced only if it is a sharded checkpoint, or what a failed one left."""
+    """Raise if `path` is a folder with anything but a sharded checkpoint's files, which a save must not delete."""
     filesystem, location = fsspec.core.url_to_fs(str(path))
     if filesystem.isdir(location):
         names = [os.path.basename(name) for name in filesystem.ls(location, detail=False)]
@@ -75,7 +75,7 @@ def require_replaceable(path: str | Path) -> None:
 
 
 def remove(path: str | Path) -> None:
-    """A folder first loses its name, so that a kill cannot leave half a checkpoint to be found."""
+    """Delete a checkpoint. A folder is renamed first, so that a kill cannot leave half of it under its name."""
     if (local := local_path(path)) is None:
         filesystem, location = fsspec.core.url_to_fs(str(path))
         if filesystem.exists(location):
@@ -88,7 +88,7 @@ def remove(path: str | Path) -> None:
 
 @contextmanager
 def creating(path: Path) -> Iterator[IO[bytes]]:
-    """A new local file that is on the disk when the block ends."""
+    """Create a local file, and `fsync` it when the block ends."""
     with path.open("xb") as file:
         yield file
         file.flush()
@@ -107,10 +107,10 @@ def explaining_failure(path: str | Path) -> Iterator[None]:
 
 
 @contextmanager
-def drafting(folder: Path) -> Iterator[Path]:
-    """An unused name on the file system of `folder`. What has it when the block ends is deleted. See Note [Drafts]."""
+def temporary_in(folder: Path) -> Iterator[Path]:
+    """Yield an unused path in a hidden folder in `folder`, which is deleted afterwards. See Note [Atomic saves]."""
     folder.mkdir(parents=True, exist_ok=True)
-    for other in folder.glob(f"{_DRAFT}*"):
+    for other in folder.glob(f"{_TEMPORARY}*"):
         with suppress(OSError):  # Another user's, or just finished.
             if _is_abandoned(other):
                 shutil.rmtree(other)
@@ -120,14 +120,14 @@ def drafting(folder: Path) -> Iterator[Path]:
         with (own / "unlocked").open("wb") as lock:
             with suppress(OSError):  # Without locks, age alone decides.
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                (own / "unlocked").rename(own / "lock")  # So that it is never seen free while we live.
+                (own / "unlocked").rename(own / "lock")  # Only now, so that nobody finds it unlocked while we run.
             yield own / "new"
     finally:
         shutil.rmtree(own, ignore_errors=True)
 
 
 def sync_folder(folder: Path) -> None:
-    """Make a rename outlast a power cut, before an older checkpoint is deleted on the strength of it."""
+    """`fsync` a folder, so that a rename survives a power cut before an older checkpoint is deleted."""
     with suppress(OSError):  # Some file systems cannot.
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -143,13 +143,13 @@ def _exchange(first: Path, second: Path) -> bool:
 
 
 def _own_prefix() -> str:
-    return f"{_DRAFT}{zlib.crc32(socket.gethostname().encode()):08x}-"
+    return f"{_TEMPORARY}{zlib.crc32(socket.gethostname().encode()):08x}-"
 
 
-def _is_abandoned(draft: Path) -> bool:
-    if (draft / "lock").exists():
-        with (draft / "lock").open("r+b") as lock:
+def _is_abandoned(temporary: Path) -> bool:
+    if (temporary / "lock").exists():
+        with (temporary / "lock").open("r+b") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Raises while its writer lives.
-        if draft.name.startswith(_own_prefix()):
+        if temporary.name.startswith(_own_prefix()):
             return True
-    return time.time() - max(path.lstat().st_mtime for path in (draft, *draft.rglob("*"))) > _ABANDONED_AFTER_S
+    return time.time() - max(path.lstat().st_mtime for path in (temporary, *temporary.rglob("*"))) > _ABANDONED_AFTER_S

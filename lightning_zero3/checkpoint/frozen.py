@@ -27,9 +27,9 @@ def samples_of(module: nn.Module) -> dict[str, list[float]]:
 def leave_out(
     checkpoint: dict[str, Any], module: nn.Module, trained: Collection[str], at_first: Mapping[str, list[float]]
 ) -> dict[str, Any]:
-    """Note a shape and a few values in the place of each frozen weight.
+    """Replace each frozen weight in the checkpoint by a note of its shape and a few of its values.
 
-    One that was `trained` is work, and stays. So does one whose sample is not as `at_first`, such as a moving average.
+    A weight stays if it was `trained` earlier, or if its sample differs from `at_first`, as a moving average's does.
     """
     weights, notes = copy(checkpoint.get("state_dict", {})), {}
     for name, parameter in module.named_parameters(remove_duplicate=False):
@@ -54,13 +54,13 @@ def leave_out(
 
 
 def left_out_of(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    """The notes, but for weights that a hook has supplied since."""
+    """Return the notes of the weights that were left out, except those that a load hook has since supplied."""
     notes = extension.part(checkpoint, "frozen")
     return {name: note for name, note in notes.items() if name not in checkpoint["state_dict"]}
 
 
 def differing(module: nn.Module, notes: Mapping[str, Any]) -> list[str]:
-    """Those that the module lacks, or has with other values. Collective."""
+    """Return the names of the noted weights that the module lacks, or has with other values. Collective."""
     parameters = dict(module.named_parameters(remove_duplicate=False))
     return [name for name, note in notes.items() if name not in parameters or not _is_as_noted(parameters[name], note)]
 
@@ -80,7 +80,7 @@ def report(names: Collection[str], strict: bool, path: object) -> None:
 
 @contextmanager
 def excusing(module: nn.Module, names: Collection[str]) -> Iterator[None]:
-    """Within, a strict `load_state_dict` does not miss these."""
+    """Within the block, a strict `load_state_dict` does not report `names` as missing."""
 
     def excuse(_: nn.Module, keys: Any) -> None:
         keys.missing_keys[:] = [name for name in keys.missing_keys if name not in names]
@@ -98,9 +98,9 @@ def _is_as_noted(parameter: Tensor, note: Mapping[str, Any]) -> bool:
 
 
 def _sample(parameter: Tensor) -> list[float]:
-    """Values from the middle: an embedding often starts with a row of zeros."""
+    """Return a few values from the middle of a parameter. The start would not do: an embedding's is often zeros."""
     middle = Span(parameter.numel() // 2, min(parameter.numel(), parameter.numel() // 2 + _SAMPLE_NUMEL))
-    if (bound := binding_of(parameter)) and parameter.is_contiguous():  # Spares each save a read of the whole base.
+    if (bound := binding_of(parameter)) and parameter.is_contiguous():  # Reads only the sample, not the whole weight.
         span = Span(bound.slot.span.start + middle.start, bound.slot.span.start + middle.stop)
         parts = (bound.slot.chunk.store.reader.fetch(buffer, span, HOST).wait() for buffer in bound.slot.chunk.buffers)
         values = Master(*parts).value().to(parameter.dtype)

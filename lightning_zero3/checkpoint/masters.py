@@ -1,4 +1,4 @@
-"""The fp32 masters of 16-bit parameters, from a checkpoint or an earlier run. See docs/checkpoints.md."""
+"""Restores the fp32 masters of 16-bit parameters from a checkpoint or an earlier run. See docs/checkpoints.md."""
 
 from collections.abc import Mapping
 
@@ -14,9 +14,9 @@ from lightning_zero3.tensor.view import flat_in_order_of
 
 
 def restore(module: nn.Module, masters: Mapping[str, Tensor]) -> None:
-    """Put masters behind the module's present 16-bit weights, and erase any that are not given. Collective.
+    """Set the masters of the module's 16-bit weights. One that is not given is reset to its weight. Collective.
 
-    The weights decide: where one was edited after its master was taken, the master is dropped.
+    Where a weight was edited after its master was saved, the weight wins and the master's element is dropped.
     """
     pages = MappedPages()
     for name, parameter in module.named_parameters():

@@ -1,7 +1,7 @@
-"""Finds out whether a checkpoint fits, before anything is copied. torch finds out as it goes, or at the next step.
+"""Checks that a checkpoint fits the model before anything is copied. torch would fail halfway, or at the next step.
 
 Whatever torch would load must pass. So where the user's own code takes part in loading, and may adapt the checkpoint,
-the judgement is left to torch.
+the check is left to torch.
 """
 
 import inspect
@@ -51,7 +51,7 @@ def check_module(
 
 
 def check_optimizers(optimizers: Sequence[Optimizer], saved: Sequence[Any], module: nn.Module, path: object) -> None:
-    if saved and len(saved) != len(optimizers):  # None at all is how people ask for fresh optimizers.
+    if saved and len(saved) != len(optimizers):  # An empty list asks for fresh optimizers.
         warnings.warn(
             f"The checkpoint {path} has the state of {len(saved)} optimizer(s), but there are {len(optimizers)}. "
             "They are paired in order, and the rest is left out.",
@@ -76,7 +76,7 @@ def listed(names: Collection[str]) -> str:
 
 
 def _walk(module: nn.Module | None, prefix: str, wanted: dict[str, Tensor | None]) -> Iterator[str]:
-    """Add to `wanted`, and yield the prefixes under which there is no telling."""
+    """Add the module's expected keys to `wanted`. Yield the prefixes of submodules that load in their own way."""
     if module is None or loading.loads_in_its_own_way(module):
         yield prefix
         return
@@ -120,7 +120,7 @@ def _optimizer_problems(optimizer: Optimizer, saved: Any, names: Mapping[int, st
 
 
 def _brought_up_to_date(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, Any]:
-    """With the options that torch has added since the checkpoint was written, as loading would add them."""
+    """Return the group with the options that torch has added since the checkpoint was written, as loading would."""
     blank = object.__new__(type(optimizer))
     empty: dict[str, Any] = group | {"params": []}
     blank.__setstate__({"defaults": dict(optimizer.defaults), "state": defaultdict(dict), "param_groups": [empty]})

@@ -20,7 +20,7 @@ def tensors_in(value: Any, place: Place = ()) -> Iterator[tuple[Place, Tensor]]:
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """Only the containers that lead to a tensor are copied."""
+    """Apply `function` to each tensor in `value`. Only the containers that lead to a tensor are copied."""
     if isinstance(value, Tensor):
         return function(value)
     if next(tensors_in(value), None) is None:
@@ -34,6 +34,6 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
 
 
 def identity(tensor: Tensor) -> Hashable:
-    """Equal for tied tensors. For strided ones that are not empty."""
+    """Return a key that is equal for tied tensors. The tensor must be strided and not empty."""
     memory = tensor.zero3_source if isinstance(tensor, ShardedTensor) else tensor.untyped_storage().data_ptr()
     return memory, tensor.device, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype

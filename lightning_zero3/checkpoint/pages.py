@@ -1,4 +1,4 @@
-"""Gives back the pages of a mapped checkpoint once they are read. Until then they count as this process's memory.
+"""Releases the pages of an mmapped checkpoint once they are read. Until then they count as this process's memory.
 
 The mapping is private, and a hook may have edited a tensor in it. Dropping such a page would undo the edit, so only
 those that the kernel still reports as the file's are dropped.
@@ -31,7 +31,7 @@ _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 class MappedPages(TorchFunctionMode):
-    """The files that are mapped now. As a context, it releases the source of each `copy_`."""
+    """Releases pages of the files that are mapped when it is made. As a context, it does so after each `copy_`."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -49,14 +49,14 @@ class MappedPages(TorchFunctionMode):
         return result
 
     def lazily(self, value: Any) -> Any:
-        """For a mapped tensor, one that copies its values out at each read and releases them. Else `value`."""
+        """Wrap a mapped tensor so that each read copies its values out and releases its pages. Return others as is."""
         if self._around(value) is None or value.ndim == 0 or not is_dense(value.shape, value.stride()):
             return value
         backing = _InMapping(flat_in_order_of(value, value), self)
         return wrap(Source("a tensor of the checkpoint", value.numel(), backing), blank_like(value), HOST)
 
     def lazy_state(self, saved: dict[str, Any]) -> dict[str, Any]:
-        """An optimizer's state dict. What is nested deeper, such as LBFGS's history, would be kept, so is copied."""
+        """Apply `lazily` to an optimizer's state. Nested state, like LBFGS's, is cloned because torch keeps it."""
 
         def lazy(entries: Any) -> Any:
             if not isinstance(entries, dict):
@@ -80,7 +80,7 @@ class MappedPages(TorchFunctionMode):
                 _libc.madvise(span.start + start, stop - start, mmap.MADV_DONTNEED)
 
     def _around(self, value: Any) -> Span | None:
-        """The addresses that reading `value` may have mapped."""
+        """Return the address range that reading `value` may have paged in, or None if it is not in a mapped file."""
         if type(value) is not Tensor or not value.is_cpu or value.layout != torch.strided or value.is_quantized:
             return None
         start, stop = value.data_ptr(), value.data_ptr() + value.nbytes

@@ -1,4 +1,4 @@
-"""Opens a checkpoint once its checksums are right. `torch.load` looks at none, and would train on flipped bits."""
+"""Verifies a checkpoint's checksums and opens it. `torch.load` checks none, so flipped bits would go unnoticed."""
 
 import errno
 import pickle
@@ -33,9 +33,9 @@ def load(
     exchange: Exchange = alone,
     restored: Collection[str] | None = TRAINERS_PARTS,
 ) -> dict[str, Any]:
-    """Of a local checkpoint, the `restored` entries, or all for None, stay on disk until they are read. Collective.
+    """Open a checkpoint. If it is local, the `restored` entries (all, for None) stay on disk until read. Collective.
 
-    The rest may be kept, so it must not depend on the file.
+    The other entries are copied into memory, because Lightning or a hook may keep them after the file is gone.
     """
     share = share_of_checks(path, exchange)
     with failing_together(exchange, LOADING):
@@ -69,7 +69,7 @@ def is_folder(path: str | Path) -> bool:
 
 
 def _copy_extra_state(checkpoint: dict[str, Any]) -> None:
-    """A module copies its weights out of a state dict, but keeps what `set_extra_state` is handed."""
+    """Clone each `_extra_state`. A module keeps what `set_extra_state` is handed, so it must not map the file."""
     for weights in (checkpoint, *(entry for entry in checkpoint.values() if isinstance(entry, dict))):
         for name in [name for name in weights if str(name).rpartition(".")[2] == "_extra_state"]:
             weights[name] = map_tensors(torch.clone, weights[name])
@@ -83,7 +83,7 @@ def _damaged(path: object, cause: object) -> RuntimeError:
 
 
 def share_of_checks(path: str | Path, exchange: Exchange) -> slice:
-    """Ranks that surely read the same bytes divide the work. On another machine, a path may be another copy."""
+    """Return the slice of records that this rank verifies. Ranks with the same host and path divide them."""
     own = (socket.gethostname(), str(files.local_path(path) or path)), uuid.uuid4().hex
     everyones = exchange(LOADING, own)
     alike = [theirs for theirs in everyones if theirs[0] == own[0]]
@@ -91,7 +91,7 @@ def share_of_checks(path: str | Path, exchange: Exchange) -> slice:
 
 
 def verify(path: str | Path, share: slice) -> bool:
-    """Check a share of the file's records, and say whether it is a zip at all."""
+    """Verify the checksums of a `share` of the file's records, and return whether it is a zip at all."""
     filesystem, location = fsspec.core.url_to_fs(str(path))
     if not filesystem.exists(location):
         raise FileNotFoundError(errno.ENOENT, f"Checkpoint file not found: {path}")
@@ -131,7 +131,7 @@ def _unpickle(path: str | Path, weights_only: bool | None, is_zip: bool) -> dict
 
 @contextmanager
 def _as_damage(path: object) -> Iterator[None]:
-    """What `zipfile` and `pickle` raise on bytes that make no sense."""
+    """Turn what `zipfile` and `pickle` raise on corrupt bytes into one error that names the checkpoint."""
     try:
         yield
     except (

@@ -1,4 +1,4 @@
-"""Writes the single file. That is rank 0's work: the others serve its reads from the meeting in which they wait."""
+"""Writes the single-file format. Rank 0 writes, and the other ranks serve its reads while they wait in an exchange."""
 
 from functools import cached_property
 from pathlib import Path
@@ -23,7 +23,7 @@ class SingleSave:
             self._contents.snapshot()
 
     def write(self, path: str | Path, exchange: Exchange) -> None:
-        """Collective. The file is written before any meeting, so a rank 0 that has failed alone can still save."""
+        """Write the file. Collective, but only at the end, so rank 0 can still save after it has failed alone."""
         with failing_together(exchange, SAVING):
             if self._contents is not None:
                 with files.replacing(path) as file:

@@ -11,7 +11,7 @@ _INTERRUPTED = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """The subcommand's exit status, or 1 after an error, printed without a traceback. Bad usage exits with 2."""
+    """Run a subcommand and return its exit status: 1 after an error, printed without a traceback; 2 for bad usage."""
     # An abbreviation that worked once would have to work for ever, whatever flags are added.
     parser = argparse.ArgumentParser(
         prog="lightning-zero3", description="Tools of lightning-zero3.", allow_abbrev=False

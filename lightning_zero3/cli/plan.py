@@ -106,7 +106,7 @@ def _training(arguments: argparse.Namespace, shape: Shape) -> Training:
 
 
 def _hardware(arguments: argparse.Namespace) -> tuple[Hardware, list[str]]:
-    """A report, with the flags laid over it; and what the user should know about it."""
+    """Return the hardware from a machine report, overridden by the flags, and any notes for the user."""
     nvme, given = arguments.nvme, {"nodes": read_count("--nodes", arguments.nodes, 1, 10**5)}
     if arguments.gpus is not None:
         given["gpus"] = read_count("--gpus", arguments.gpus, 0, 1024)

@@ -18,7 +18,7 @@ def is_count(text: str) -> bool:
 
 
 def read_count(name: str, text: str, least: int, most: int) -> int:
-    """From text such as 4096, 4,096, 6.7B or 7e9."""
+    """Parse a count from text such as 4096, 4,096, 6.7B or 7e9."""
     match = _COUNT.fullmatch(_plain(text))
     count = Decimal(match[1].replace(",", "")) * _FACTORS[match[2][:1]] if match else None
     if count is None or count != count.to_integral_value() or not least <= count <= most:
@@ -35,7 +35,7 @@ def read_share(name: str, text: str) -> float:
 
 
 def read_bytes(name: str, text: str, may_be_zero: bool = False) -> int:
-    """As the strategy reads a size, but a bare 80 is refused: it was not meant as bytes."""
+    """Parse a size as the strategy does, but refuse one under 1 MB: a bare 80 was not meant as bytes."""
     from lightning_zero3.engine.options import read_size
 
     nbytes = read_size(name, text)
@@ -55,7 +55,7 @@ def format_rows(rows: Sequence[tuple[str, object]]) -> list[str]:
 
 
 def print_lines(lines: Sequence[str]) -> None:
-    """A control character in a name is shown, never obeyed."""
+    """Print the lines with control characters escaped, so that a name cannot drive the terminal."""
     for line in lines:
         print("".join(each if each.isprintable() else ascii(each)[1:-1] for each in line))
 

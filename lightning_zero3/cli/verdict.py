@@ -1,4 +1,4 @@
-"""A plan as plain values, which `plan --json` prints, and the same in words."""
+"""Builds a plan as plain values, which `plan --json` prints, and formats it as text."""
 
 from dataclasses import asdict
 from typing import Any

@@ -36,5 +36,5 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name in ("checkpointing", "zero"):
         return import_module(f"{__name__}.{name}")
-    home = "deepspeed_strategy" if name == "DeepSpeedStrategy" else "full_values"
-    return getattr(import_module(f"{__name__}.{home}"), name)
+    module = "deepspeed_strategy" if name == "DeepSpeedStrategy" else "full_values"
+    return getattr(import_module(f"{__name__}.{module}"), name)

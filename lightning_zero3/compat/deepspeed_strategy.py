@@ -111,7 +111,7 @@ class DeepSpeedStrategy(Zero3Strategy):
 
 
 def _config_from(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """And the names of the arguments that went into it."""
+    """Build a DeepSpeed config from the arguments. Also return the names of those that went into it."""
     if not values.truth("zero_optimization", given["zero_optimization"]):
         return {"zero_optimization": {"stage": 0}}, ["zero_optimization"]
     zero, used = {"stage": given["stage"]}, ["stage"]

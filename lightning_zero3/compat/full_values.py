@@ -16,7 +16,7 @@ from lightning_zero3.tensor.view import blank_like, flat_in_order_of, is_whole, 
 
 
 def safe_get_full_fp32_param(param: Tensor) -> Tensor:
-    """The master, of which a 16-bit parameter shows a rounding."""
+    """Return the fp32 master, of which a 16-bit parameter is the rounded value."""
     return _get(param)
 
 
@@ -35,7 +35,7 @@ def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
 
 
 def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor | None:
-    """None before the parameter's first step."""
+    """Return one entry of the parameter's optimizer state, or None before its first step."""
     state = _state(param, optim_state_key)
     return None if state is None else _get(torch.as_tensor(state))
 

@@ -1,6 +1,6 @@
 """DeepSpeed's loss scaling, behind the methods of `torch.amp.GradScaler` that Lightning calls.
 
-torch's own class refuses fp16 gradients, and has neither hysteresis nor a least scale.
+torch's own class refuses fp16 gradients, and has neither hysteresis nor a minimum scale.
 """
 
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from lightning_zero3.tensor.source import GradientBacking
 
 @dataclass(frozen=True)
 class Scaling:
-    """Under the names of the config's `fp16` block."""
+    """The settings of loss scaling, named as in the config's `fp16` block."""
 
     loss_scale: float = 0.0  # Zero for a dynamic one.
     initial_scale_power: int = 16
@@ -29,9 +29,9 @@ class LossScaler:
     def __init__(self, scaling: Scaling) -> None:
         self._scaling = scaling
         self._scale = scaling.loss_scale or 2.0**scaling.initial_scale_power
-        self._hysteresis = scaling.hysteresis  # The overflows that it takes, from now, to lower the scale.
+        self._hysteresis = scaling.hysteresis  # How many more overflows it takes to lower the scale.
         self._clean_steps = 0  # Since the last overflow or growth.
-        # For each optimizer that has been unscaled since the last update. Its groups are those of its wrappers too.
+        # For each optimizer unscaled since the last update. Keyed by its groups, which its wrappers share.
         self._is_finite: dict[int, bool] = {}
 
     def get_scale(self) -> float:
@@ -41,7 +41,7 @@ class LossScaler:
         return loss.float() * self._scale
 
     def unscale_(self, optimizer: Optimizer) -> None:
-        """Collective. Gradients in the accumulators only get a pending factor."""
+        """Unscale the gradients and note if they are finite. Sharded ones only get a pending factor. Collective."""
         if id(optimizer.param_groups) in self._is_finite:
             return
         backings, is_finite = [], True
@@ -95,14 +95,14 @@ class LossScaler:
 
 
 def saved_state(scaler: Any) -> dict[str, Any]:
-    """From the fields of DeepSpeed's `DynamicLossScaler`."""
+    """Convert DeepSpeed's saved `DynamicLossScaler` to our state dict."""
     window, since_overflow = scaler.scale_window, scaler.cur_iter - scaler.last_overflow_iter - 1
     clean_steps = since_overflow and (since_overflow - 1) % window + 1
     return _state(float(scaler.cur_scale), window, clean_steps, scaler.cur_hysteresis)
 
 
 def _state(scale: float, window: int, clean_steps: int, hysteresis: int) -> dict[str, Any]:
-    """With the keys that torch's scaler needs, so that the scale passes either way."""
+    """Build a state dict that also has `GradScaler`'s keys, so that either scaler can load it."""
     torchs = {"growth_factor": 2.0, "backoff_factor": 0.5, "growth_interval": window}
     ours = {"clean_steps": clean_steps, "hysteresis": hysteresis}
     return {"scale": scale, "_growth_tracker": min(clean_steps, window - 1), **torchs, **ours}

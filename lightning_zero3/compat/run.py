@@ -17,18 +17,18 @@ _HOOK = "configure_optimizers"
 
 class ConfiguredRun:
     def __init__(self, config: object, tell: Callable[[str], None], *arguments: Any) -> None:
-        """`arguments` are the strategy's own values of the `Offloads`."""
+        """Read and translate the config. `arguments` are the strategy's own values for the fields of `Offloads`."""
         self.config, self._arguments, self._tell = text.read(config), Offloads(*arguments), tell
         self._translation = translate(self.config, self._arguments)
         self._told: set[str] = set()
-        self._about_precision: set[str] = set()  # Kept for the run: no rank knows its number before.
+        self._about_precision: set[str] = set()  # Printed later, once each rank knows its number.
 
     @property
     def options(self) -> Offloads:
         return self._translation.options
 
     def precision(self, plugin: Any) -> tuple[str, Any]:
-        """The name and the scaler for the plugin that takes the place of the Trainer's."""
+        """Return the precision's name and the loss scaler for the plugin that replaces the Trainer's."""
         name = self._translation.precision(plugin.precision)
         if plugin.precision not in ("32-true", name):
             self._about_precision.add(f'The DeepSpeed config turns "{plugin.precision}" into "{name}".')
@@ -38,7 +38,7 @@ class ConfiguredRun:
         return name, scaling and LossScaler(scaling)
 
     def connect(self, module: Any) -> None:
-        """At the start of each run, before Lightning checks the module and the Trainer's settings."""
+        """Apply the config at the start of a run, before Lightning checks the module and the Trainer's settings."""
         trainer = module.trainer
         self._refuse_late_changes()
         if trainer.state.fn == "fit":
@@ -52,7 +52,7 @@ class ConfiguredRun:
 
     @contextmanager
     def configuring_optimizers(self, strategy: Any, scheduler_config: type) -> Iterator[None]:
-        """Around Lightning's call of `configure_optimizers`, whose result the `strategy` then has."""
+        """Wrap Lightning's call of `configure_optimizers`, to use the config's optimizer and scheduler."""
         module, optimizer, scheduler = (
             strategy.lightning_module,
             self._translation.optimizer,

@@ -16,7 +16,7 @@ _ONE_CYCLE_BETA2 = 0.99  # DeepSpeed's OneCycle overwrites the optimizer's.
 
 
 class _Schedule(LRScheduler):
-    """It is torch's class only so that Lightning takes it. torch's constructor would count a step."""
+    """Subclasses `LRScheduler` only so that Lightning accepts it. Its constructor is skipped: it would take a step."""
 
     def __init__(self, optimizer: Optimizer, last_batch_iteration: int) -> None:
         self.optimizer, self.last_batch_iteration = optimizer, last_batch_iteration
@@ -59,7 +59,7 @@ class _Warmup:
         self.steps, self._is_linear = max(2, steps), kind.lower() == "linear"
 
     def share(self, count: int) -> float:
-        """From 0, for the first two steps, to 1."""
+        """Return the warm-up's progress, from 0 (for the first two steps) to 1."""
         count = max(count, 0)
         return min(1.0, count / self.steps if self._is_linear else math.log(count + 1, self.steps))
 
@@ -181,7 +181,7 @@ class OneCycle(_Schedule):
         return _between(highs, self._low_betas, self._height(count))
 
     def _height(self, count: int) -> float:
-        """In the triangle, from 0 to 1."""
+        """Return how far the rate is from its low (0) to its peak (1) within the cycle."""
         if (left := self._up + self._down - (count + 1)) <= 0:
             return 0.0
         steps, length, stairs = (
@@ -190,7 +190,7 @@ class OneCycle(_Schedule):
         return steps * stairs // length / stairs if stairs > 0 else steps / length
 
     def _decayed(self, count: int) -> float:
-        """The time since the triangle, in units of `decay_step_size`."""
+        """Return the steps since the cycle ended, in units of `decay_step_size`."""
         return max(0, count + 1 - self._up - self._down) / self._decay_steps if self._decay_steps else 0.0
 
 
@@ -218,7 +218,7 @@ SCHEDULES: tuple[type[LRScheduler], ...] = (WarmupLR, WarmupDecayLR, WarmupCosin
 
 
 def _per_group(optimizer: Optimizer, name: str, value: PerGroup | None) -> list[float]:
-    """None stands for each group's own rate. That is kept as torch keeps it: LightningCLI reuses its optimizer."""
+    """Return a value for each group. None means its own rate, kept as `initial_lr` in case the optimizer is reused."""
     groups = optimizer.param_groups
     if value is None:
         return [float(group.setdefault("initial_lr", group["lr"])) for group in groups]

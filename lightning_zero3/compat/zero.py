@@ -112,7 +112,7 @@ def register_external_parameter(module: nn.Module, parameter: Tensor) -> None:
 
 
 class _Scratch(Private):
-    """Takes this rank's writes, so that no other rank need come to them."""
+    """A backing that keeps this rank's writes local, so that the other ranks need not make them."""
 
     def write(self, values: Tensor) -> bool:
         self.values = values.to(HOST, copy=True)
@@ -142,7 +142,7 @@ def _written_by(rank: int, parameters: list[Tensor]) -> Iterator[None]:
 
 @contextmanager
 def _in_scratch(parameter: ShardedTensor) -> Iterator[None]:
-    """The parameter stays the same tensor, so a graph that is made meanwhile still leads to it."""
+    """Give the parameter a local copy for the block. It stays the same tensor, so autograd graphs still reach it."""
     backing: Backing = parameter.zero3_source.backing
     source, binding, geometry, device = (
         parameter.zero3_source,

@@ -1,1 +1,1 @@
-"""The ranks: their process groups, their control messages, and waits that always end."""
+"""Communication between ranks: process groups, control messages, and waits with a timeout."""

@@ -36,7 +36,7 @@ _PATIENCE_S = 1.0
 
 class Handler(Protocol):
     def serve(self, detail: Any, unanimous: bool) -> Any:
-        """Runs on every rank at once. Unless all made this request, it may run on a read server and must avoid NCCL."""
+        """Serve a request, on all ranks at once. Unless `unanimous`, this may be a read server, so avoid NCCL."""
 
 
 class Request(NamedTuple):
@@ -116,7 +116,7 @@ class ControlChannel:
         return self._stop is not None
 
     def start_read_server(self, prepare_thread: Callable[[], None]) -> None:
-        """Start the thread, unless it runs. It ends when it is stopped, or nothing refers to the channel any more."""
+        """Start the read server, unless it runs. It ends when it is stopped or the channel is garbage collected."""
         if self._stop is None:
             stop = self._stop = threading.Event()
             arguments = weakref.ref(self), stop, prepare_thread
@@ -134,7 +134,7 @@ class ControlChannel:
             self._stop = None
 
     def answer_if_woken(self) -> bool:
-        """Join the exchange in which a reader waits, if there is one and this rank will not. Say whether it did."""
+        """Join an exchange in which a reader waits, if this rank's main thread will not. Return whether it did."""
         store = torch_private.rendezvous_store()
         if not store.check([self.wake_key]):
             return False

@@ -42,13 +42,13 @@ class NodeStatus:
         self._rows["failure"][self._own] = cause.encode(errors="replace")
 
     def failure(self) -> str | None:
-        """What has gone wrong on another rank, as the end of a sentence."""
+        """Describe another rank's failure or death, as the end of a sentence. None if there is none."""
         others = [(rank, row) for rank, row in zip(self._ranks, self._rows, strict=True) if row["pid"] != os.getpid()]
         for rank, row in others:
             if row["pid"] and not row["failure"] and not _is_running(int(row["pid"])):
                 return f"rank {rank} has ended without an error. If it was killed, host memory may have run out."
         failures = [row["failure"].decode(errors="replace") for _, row in others if row["failure"]]
-        return min(failures, key=lambda failure: "was waiting for" in failure, default=None)  # The cause, not an echo.
+        return min(failures, key=lambda failure: "was waiting for" in failure, default=None)  # Prefer the first cause.
 
 
 def _is_running(pid: int) -> bool:

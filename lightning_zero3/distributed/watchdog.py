@@ -21,7 +21,7 @@ LOCKSTEP = (
 
 
 class Watchdog:
-    """Ranks on this node are watched through `NodeStatus`, and all ranks through a key in the rendezvous store."""
+    """Ends a wait when another rank fails, as seen in `NodeStatus` or in a key of the rendezvous store."""
 
     def __init__(self, rank: int, timeout: timedelta) -> None:
         self._rank, self._timeout_s = rank, timeout.total_seconds()
@@ -52,7 +52,7 @@ class Watchdog:
 
     @contextmanager
     def explaining(self, what: str) -> Iterator[None]:
-        """gloo reports a lost peer as a closed socket. Say what became of the peer."""
+        """Replace gloo's error about a closed socket or a timeout by one that says what happened to the other rank."""
         try:
             yield
         except RuntimeError as error:

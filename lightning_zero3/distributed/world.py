@@ -15,7 +15,7 @@ from lightning_zero3.distributed.node_status import NodeStatus
 from lightning_zero3.distributed.watchdog import Watchdog
 from lightning_zero3.storage.host import map_memory, open_nameless_file
 
-# Groups outlive a run, like the default group that they hang from: making and ending them is slow and collective.
+# Groups are cached for as long as the default group lives: making and ending them is slow and collective.
 _groups: weakref.WeakKeyDictionary[Any, dict[tuple[Any, ...], Any]] = weakref.WeakKeyDictionary()
 
 
@@ -41,7 +41,7 @@ class World:
         if len({len(node) for node in nodes}) > 1:
             self.why_no_sharing = "the nodes have different numbers of ranks"
 
-        # Ranks with the same place on their nodes keep each other's copies of the weights fresh.
+        # Ranks with the same local rank send each other their updates to the nodes' copies of the weights.
         self.counterparts, self.across_nodes = [rank], None
         if not self.one_node and not self.why_no_sharing:
             for ranks in zip(*nodes, strict=True):

@@ -24,7 +24,7 @@ class FileQueue(Protocol):
 
 
 class PlainQueue:
-    """Its calls are not aligned, so its files must be buffered."""
+    """The fallback queue, with blocking reads and writes. They are not aligned, so it cannot use `O_DIRECT`."""
 
     def transfer(self, segments: Sequence[Segment], is_write: bool) -> int:
         move = os.pwritev if is_write else os.preadv

@@ -59,7 +59,7 @@ def _update(
     COPY: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """See Note [The kernel frame]."""
+    """Update one block of elements by `RULE`. See Note [The kernel frame]."""
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = at < numel
     if SPLIT:

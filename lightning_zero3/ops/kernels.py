@@ -17,7 +17,7 @@ _REMEDIES = {"cpu": "Reinstall lightning-zero3 with a C++ compiler", "cuda": "In
 
 
 class KernelSet(Protocol):
-    """What `reference` defines."""
+    """The kernels that each implementation provides. `reference` defines their results."""
 
     def update(self, master: Master, grad: Tensor, state: Sequence[Tensor | None], step: Step) -> None: ...
 
@@ -40,11 +40,11 @@ class Kernels:
                 )
 
     def on(self, device: torch.device, dtype: torch.dtype) -> KernelSet:
-        """Those for sums and state of `dtype`."""
+        """Return the kernels for gradient sums and optimizer state of `dtype` on `device`."""
         return self._fast.get(device.type, reference) if dtype == torch.float32 else reference
 
     def native(self, weight_dtype: torch.dtype) -> NativeKernels | None:
-        """The C++ kernels, which can do more than the others, if they are there and cover such weights."""
+        """Return the C++ kernels, which have extra methods, if they are built and support weights of this dtype."""
         kernels = self.on(torch.device("cpu"), master_dtype(weight_dtype))
         return kernels if isinstance(kernels, NativeKernels) else None
 

@@ -1,4 +1,4 @@
-"""How a full-precision master is held in buffers: the weight that operators read, and the rest.
+"""How a full-precision master is stored in two tensors: the weight that operators read, and the rest.
 
 | weight | rest  | meaning                                                        |
 |--------|-------|----------------------------------------------------------------|
@@ -29,7 +29,7 @@ class Master(NamedTuple):
     rest: Tensor | None = None
 
     def value(self) -> Tensor:
-        """The full-precision value. It may be one of the buffers itself."""
+        """Return the full-precision value. It may be `weight` or `rest` itself, not a copy."""
         if self.rest is None:
             return self.weight
         if self.weight.dtype == torch.float16:
@@ -54,7 +54,7 @@ class Master(NamedTuple):
 
 
 def encode(value: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The weight, of the 16-bit `dtype`, and the rest of an fp32 value."""
+    """Split an fp32 value into a weight of the 16-bit `dtype` and its rest."""
     if dtype == torch.float16:
         return value.half(), value
     # Rounding can carry out of a NaN's mantissa: 0x7FFFFFFF would become -0 and hide a diverged run.
@@ -64,9 +64,9 @@ def encode(value: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 def reconcile(master: Tensor, weight: Tensor) -> Tensor:
-    """An fp32 master for a 16-bit weight that may have been edited since `master` was taken.
+    """Return `master` where it still rounds to the 16-bit `weight`, and the weight where that was edited since.
 
-    A weight that torch has cast from the master is no edit, though a tie goes the other way there.
+    A weight that torch cast from the master does not count as edited, although torch rounds ties differently.
     """
     is_unchanged = (encode(master, weight.dtype)[0] == weight) | (master.to(weight.dtype) == weight)
     return torch.where(is_unchanged, master, weight.float())

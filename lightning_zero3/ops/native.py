@@ -34,7 +34,7 @@ class NativeKernels:
         self._runner.update([self._job(master, grad, state, step, stores_state)])
 
     def update_all(self, jobs: Sequence[tuple[Sequence[Tensor], Tensor, Step]]) -> None:
-        """`update` for fp32 tensors: each weight with its state, its gradient, and its step.
+        """Run `update` on many fp32 tensors. Each job is a weight with its state, its gradient, and its step.
 
         A model has many small tensors, so the threads are woken once for all, unless weights overlap.
         """

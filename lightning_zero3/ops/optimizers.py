@@ -23,7 +23,7 @@ Constructor = TypeVar("Constructor", bound=Callable[..., None])
 
 
 def _serving_the_cli(constructor: Constructor) -> Constructor:
-    """LightningCLI takes any argument but `params` for an option, so passes `model_params=None` after the real ones."""
+    """Drop the `model_params=None` that LightningCLI passes after the real parameters, taking it for an option."""
 
     @wraps(constructor)
     def construct(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
@@ -35,7 +35,7 @@ def _serving_the_cli(constructor: Constructor) -> Constructor:
 
 
 def _betas(group: Group) -> tuple[float, float]:
-    """DeepSpeed takes `1 - beta` after rounding to fp32, which for 0.999 changes the second moment by 1.3e-5."""
+    """Return the betas rounded to fp32, as DeepSpeed has them. For 0.999 that changes the second moment by 1.3e-5."""
     beta1, beta2 = (float(np.float32(float(beta))) for beta in group["betas"])
     return beta1, beta2
 
@@ -279,7 +279,7 @@ class FusedLamb(KernelOptimizer):
     def _update(
         self, kernels: KernelSet, group: Group, count: int, weight: Tensor, grad: Tensor, moments: Sequence[Tensor]
     ) -> None:
-        """The ratio stays on the device, so that the host waits for nothing."""
+        """Take one LAMB step. The trust ratio stays on the device, so that the host need not synchronize."""
         lamb, direction = _read_lamb(group), weight.clone()
         kernels.update(Master(direction), grad, moments, lamb.direction)
         if self.eps_mode == 0:

@@ -13,7 +13,7 @@ from lightning_zero3.ops.rules import Step
 
 
 def update(master: Master, grad: Tensor, state: Sequence[Tensor | None], step: Step) -> None:
-    """See Note [The kernel frame]."""
+    """Apply one optimizer step to `master` and `state`. See Note [The kernel frame]."""
     weight = master.value()
     grad = (grad.to(weight.dtype) * step.grad_scale).clamp_(-step.grad_bound, step.grad_bound)
     if step.l2:
@@ -37,7 +37,7 @@ def norm(value: Tensor) -> Tensor:
 
 
 def sum_of_squares(value: Tensor) -> Tensor:
-    """Slower than `norm`, which on the CPU is off by 2e-4 at 50M elements."""
+    """Return the sum of squares. Slower than `norm`, but that is off by 2e-4 at 50M elements on the CPU."""
     return value.square().sum()
 
 

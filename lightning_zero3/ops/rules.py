@@ -26,13 +26,13 @@ class Step(NamedTuple):
 
     @property
     def numbers(self) -> tuple[float, ...]:
-        """As a kernel takes them: the frame's four, then the rule's, padded."""
+        """The kernel's scalar arguments: the four that all rules share, then this rule's constants, padded."""
         padding = (0.0,) * (MOST_CONSTANTS - len(self.constants))
         return tuple(map(float, (self.grad_scale, self.grad_bound, self.l2, self.shrink, *self.constants, *padding)))
 
 
 class Hyperparameters(Protocol):
-    """Those of one parameter group."""
+    """The hyperparameters of one parameter group."""
 
     @property
     def keys(self) -> tuple[str | None, ...]:
@@ -77,7 +77,7 @@ class Sgd(NamedTuple):
         return ("momentum_buffer" if self.momentum else None,)
 
     def step(self, count: float) -> Step:
-        grad_share = 1 - self.dampening if self.momentum and count > 1 else 1.0  # The buffer starts as the gradient.
+        grad_share = 1 - self.dampening if self.momentum and count > 1 else 1.0  # Momentum starts as the gradient.
         return Step("sgd", (self.momentum, grad_share, self.nesterov, self.lr), l2=self.weight_decay)
 
 
@@ -151,14 +151,14 @@ class Lamb(NamedTuple):
 
     @property
     def direction(self) -> Step:
-        """Advances the moments, and puts the direction in the weight's place."""
+        """The step that advances the moments and overwrites a copy of the weight with the update's direction."""
         return self._adam(-1.0)._replace(shrink=self.weight_decay)
 
     def step_size(self, count: float) -> float:
         return self.lr * math.sqrt(1 - self.beta2**count) / (1 - self.beta1**count) if self.bias_correction else self.lr
 
     def trusting(self, weight_norm: float, direction_norm: float) -> "Lamb":
-        """With the trust ratio in its rate."""
+        """Return these hyperparameters with the rate multiplied by the trust ratio."""
         if weight_norm == 0 or direction_norm == 0:
             return self
         return self._replace(lr=self.lr * max(min(weight_norm / direction_norm, self.max_trust), self.min_trust))

@@ -33,7 +33,7 @@ class KernelOptimizer(Optimizer):
 
     @staticmethod
     def _read(optimizer: Any, group: Group) -> Hyperparameters | None:
-        """None for a group that no kernel covers."""
+        """Return the group's hyperparameters, or None if no kernel supports them."""
         raise NotImplementedError
 
     def add_param_group(self, param_group: Group) -> None:
@@ -57,7 +57,7 @@ class KernelOptimizer(Optimizer):
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As torch's, which would round fp32 state to a 16-bit parameter's dtype."""
+        """Load the state as torch does, but without rounding fp32 state to a 16-bit parameter's dtype."""
         for state in filter(None, state_dict["state"].values()):
             if absent := [key for key in ("step", *self._keys) if key not in state]:
                 raise ValueError(f"The state has no {absent[0]!r}, so it is not from a {type(self).__name__}.")
@@ -94,7 +94,7 @@ class KernelOptimizer(Optimizer):
         return master_dtype(parameter.dtype) if self.fp32_optimizer_states else parameter.dtype
 
     def _step_group(self, group: Group, together: list[Job]) -> None:
-        """What the C++ kernel can update in place is only added to `together`."""
+        """Update one group. Parameters that the C++ kernel can update in place are only appended to `together`."""
         rule, stepped = self._read(self, group), []
         on_cpu = any(parameter.is_cpu for parameter in group["params"])
         step_for = cache(rule.step) if rule and self._takes_one_pass and on_cpu and _native() else None
@@ -155,12 +155,12 @@ def _native() -> NativeKernels | None:
 
 @lru_cache(maxsize=16)
 def _kernels(device: torch.device, threads: int) -> Kernels:
-    """Shared, so that many optimizers do not mean many pools of threads."""
+    """Return kernels that all optimizers share, so that each does not start its own thread pool."""
     return Kernels([device], threads)
 
 
 def _suits_kernels(tensor: Tensor, dtype: torch.dtype = torch.float32) -> bool:
-    """A subclass may have no memory of its own."""
+    """Whether a kernel can use the tensor's memory directly. A subclass may have none of its own."""
     return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.dtype == dtype and tensor.is_contiguous()
 
 
@@ -172,7 +172,7 @@ def _flat(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 @contextmanager
 def _edited_flat(tensors: Sequence[Tensor], dtype: torch.dtype) -> Iterator[list[Tensor]]:
-    """Flat views, or copies that are written back."""
+    """Yield a flat view of each tensor, or else a flat copy that is written back when the block ends."""
     flats = [_flat(tensor, dtype) for tensor in tensors]
     yield flats
     for tensor, flat in zip(tensors, flats, strict=True):

@@ -41,7 +41,7 @@ def averages_off_the_device(trainer: Trainer, engine: Engine) -> Iterator[None]:
 
 
 def shard_averages(trainer: Trainer, store: ShardStore) -> None:
-    """Call before the module is sharded, at which any other parameter becomes whole again. Collective."""
+    """Shard each averaged model. Call it before the module is sharded, which unshards all others. Collective."""
     world = store.world
     for callback in _averagers(trainer):
         if (average := averaged_model(callback)) is None:
@@ -55,7 +55,7 @@ def shard_averages(trainer: Trainer, store: ShardStore) -> None:
             if isinstance(parameter, ShardedTensor):
                 parameter.zero3_binding = None
             become(parameter, unfused.shard(store, values, what))
-        average.to(store.device)  # Only buffers move.
+        average.to(store.device)  # Only the module's buffers move.
 
 
 def _averagers(trainer: Trainer) -> list[Averager]:
@@ -73,5 +73,5 @@ def _copying(callback: WeightAveraging, engine: Engine, run: ExitStack) -> Itera
 
 
 def _showing_masters(engine: Engine) -> AbstractContextManager[None]:
-    """Show fp32 masters. Swapping 16-bit values for each validation would wipe out their low bits."""
+    """Make parameters read and write as fp32 masters. Swapping 16-bit values to validate would lose the low bits."""
     return unfused.showing_masters(engine.run.model.bound if engine.run else ())

@@ -57,7 +57,7 @@ class CheckpointFiles:
 
     @contextmanager
     def in_the_foreground(self) -> Iterator[None]:
-        """For a save after which the process may be ended."""
+        """Make the saves in this block synchronous, because the process may be ended right after them."""
         self._may_go_on = False
         try:
             yield
@@ -65,14 +65,14 @@ class CheckpointFiles:
             self._may_go_on = True
 
     def finish_saving(self, quietly: bool = False) -> None:
-        """Wait for a save in the background, and raise its failure. `quietly`, after another failure, it is alone."""
+        """Wait for a background save, and raise its error on all ranks. With `quietly`, only wait, on this rank."""
         saving, self._saving = self._saving, None
         if saving is not None:
             with suppress(Exception) if quietly else failing_together(self.exchange, f"{SAVING} in the background"):
                 saving.wait()
 
     def remove(self, path: str | Path) -> None:
-        """Not collective. An older checkpoint goes only once the one that is being saved is whole."""
+        """Delete a checkpoint, after any background save has succeeded. Not collective."""
         if not self._strategy.is_global_zero:
             return
         if not self._is_stock:
@@ -85,7 +85,7 @@ class CheckpointFiles:
     def load(
         self, path: str | Path, weights_only: bool | None, restored: Collection[str] | None = reading.TRAINERS_PARTS
     ) -> dict[str, Any]:
-        """The `restored` entries, or all for None, may be left in the file, to be copied out piece by piece."""
+        """Open a checkpoint. The `restored` entries (all, for None) may stay on disk until they are read."""
         self.finish_saving()
         if weights_only is None and str(path) == self._finders_path:
             weights_only = False  # A finder is going back to what this process has just saved, whatever that held.
@@ -100,7 +100,7 @@ class CheckpointFiles:
         return checkpoint
 
     def exchange(self, what: str, value: Any) -> list[Any]:
-        """Exchange `value` among the ranks, if they have been launched. This is no reason to launch them."""
+        """Exchange `value` among the ranks. Before they are launched, return it alone instead of launching them."""
         return self._engine.join_world().exchange(what, value) if torch.distributed.is_initialized() else [value]
 
     def _write(self, checkpoint: dict[str, Any], path: str | Path, room_bytes: int | None) -> None:
@@ -128,6 +128,6 @@ class CheckpointFiles:
 
     @property
     def _is_stock(self) -> bool:
-        """Whether we may do the plugin's work for it."""
+        """Whether the plugin is Lightning's own `TorchCheckpointIO`, which our writer and reader replace."""
         plugin = self._strategy.checkpoint_io
         return type(plugin.checkpoint_io if type(plugin) is AsyncCheckpointIO else plugin) is TorchCheckpointIO

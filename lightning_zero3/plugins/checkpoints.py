@@ -61,7 +61,7 @@ class Checkpoints:
                 frozen.report(names, strict, path)
         with MappedPages(), frozen.excusing(module, left_out):
             module.load_state_dict(checkpoint["state_dict"], strict=strict)
-        self._trained.update(checkpoint["state_dict"])  # What a checkpoint has may not be had anywhere else.
+        self._trained.update(checkpoint["state_dict"])  # Loaded weights may differ from those the model is built with.
 
     def restore_optimizers(self, checkpoint: Mapping[str, Any]) -> None:
         optimizers, states = self._strategy.optimizers, checkpoint["optimizer_states"]

@@ -1,4 +1,4 @@
-"""On what, and how, the ranks of either strategy are started."""
+"""Chooses the device type and the start method for the ranks of either strategy."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ def device_type_of(accelerator: object) -> str | None:
 
 
 def prepare_start(wanted: str, ranks: int, in_notebook: bool) -> Any:
-    """The method, or None for no launcher: a notebook may not have the usual one, even to start nothing."""
+    """Return the start method, or None for no launcher: a notebook refuses "popen" even for a single rank."""
     if in_notebook and ranks > 1 and dist.is_initialized() and dist.get_world_size() == 1:
         dist.destroy_process_group()  # An earlier cell trained on one device. Forked ranks would each keep its group.
     if wanted != "auto":

@@ -63,7 +63,7 @@ def is_tuners(finder: Any) -> bool:
 
 
 def distributed_only_on_several_devices(trainer: Trainer) -> AbstractContextManager[None]:
-    """Lightning calls every `DDPStrategy` distributed. That gives us DDP's sampler, so it holds outside this block."""
+    """Make one device count as not distributed, in this block only: elsewhere we want DDP's sampler."""
     own = trainer._accelerator_connector
     return setting(own, __class__=type(type(own).__name__, (type(own),), {"is_distributed": trainer.world_size > 1}))
 

@@ -28,7 +28,7 @@ _ADVICE = {
 
 @dataclass
 class _Tally:
-    """The time that some training batches took, and lost."""
+    """Sums the steps, seconds and waiting time of some training batches."""
 
     steps: int = 0
     seconds: float = 0.0

@@ -25,7 +25,7 @@ class _Postponed:
 
 
 def postpone_requeue(environment: ClusterEnvironment | None) -> None:
-    """Only Lightning's own handler is replaced. Lightning puts back the one before it when the run ends."""
+    """Replace Lightning's requeue handler by one that only notes the signal. Lightning resets it when the run ends."""
     if (number := _signal_of(environment)) is not None and threading.current_thread() is threading.main_thread():
         handler = signal.getsignal(number)
         if isinstance(handler, SignalHandlers):

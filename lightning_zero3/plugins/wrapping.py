@@ -1,4 +1,4 @@
-"""Changes to objects of Lightning's or the user's, which last as long as a block."""
+"""Context managers that patch an attribute or method of an object for the length of a block."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -19,7 +19,7 @@ def setting(owner: object, **values: Any) -> Iterator[None]:
 
 @contextmanager
 def overriding(owner: object, method: str, function: Callable[..., Any]) -> Iterator[None]:
-    """Unlike `setting`, it leaves no bound method in the object, which a copy of it would share."""
+    """Replace an object's method for the block. Unlike `setting`, it leaves no bound method for a copy to share."""
     own, was_set = getattr(owner, method), method in vars(owner)
     setattr(owner, method, function)
     try:

@@ -1,4 +1,4 @@
-"""The disk tier: flat arrays in a `Volume`, and the tiles of host memory through which they pass."""
+"""The disk tier: flat arrays in a `Volume`, and the host memory (tiles) through which they are read and written."""
 
 import threading
 import weakref
@@ -19,13 +19,13 @@ from lightning_zero3.storage.worker import finish_own_stream, prepare_thread
 
 T = TypeVar("T")
 
-_LANES = 6  # Each reads, computes and writes a tile in turn, so together they do all three at once.
-_TILES = 5 * _LANES + 4  # A gradient, a master's two buffers and two moments for each lane, and some for other threads.
+_THREADS = 6  # Each reads, computes and writes a tile in turn, so together they overlap all three.
+_TILES = 5 * _THREADS + 4  # For each thread a gradient, a master's two parts and two moments; and some spare.
 _LEAST_TILE_BYTES, _MOST_TILE_BYTES = 1 << 16, 8 << 20
 
 
 class _Lease:
-    """Lives as long as any part of an array does."""
+    """Shared by an extent and its slices. Their disk space is released when the last of them is freed."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Extent:
     offset: int
     numel: int
     dtype: torch.dtype
-    device = torch.device("meta")  # No tensor with values is there, so it is never where it is wanted.
+    device = torch.device("meta")  # Never equals a real device, so callers always copy the extent.
 
     def __len__(self) -> int:
         return self.numel
@@ -85,18 +85,18 @@ class Extent:
 
 class Disk:
     def __init__(self, folders: Sequence[Path], device: torch.device, cpus: Collection[int], host_bytes: int) -> None:
-        """Its tiles take about `host_bytes`."""
+        """Open the volume and its I/O threads. The tiles will take about `host_bytes` of host memory."""
         with machine.running_on(cpus):
             self.volume = Volume(folders)
         self._device, self.tile_bytes = device, _tile_bytes(host_bytes)
         self._free_tiles: list[Tensor] = []
         self._lock = threading.Lock()
-        # Fetches have lanes of their own, so that forward does not queue behind a whole step's updates.
-        self._lanes = [ThreadPoolExecutor(count, "zero3-disk", prepare_thread, (device, cpus)) for count in (_LANES, 2)]
+        # Fetches have threads of their own, so that forward does not queue behind a whole step's updates.
+        self._pools = [ThreadPoolExecutor(n, "zero3-disk", prepare_thread, (device, cpus)) for n in (_THREADS, 2)]
 
     @staticmethod
     def share_of(host_bytes: int) -> int:
-        """What the tiles should get of a budget."""
+        """Return how much of a host memory budget to reserve for tiles."""
         return _TILES * _tile_bytes(host_bytes // 16)
 
     def zeros(self, numel: int, dtype: torch.dtype) -> Extent:
@@ -107,7 +107,7 @@ class Disk:
 
     @contextmanager
     def tile_for(self, extent: Extent) -> Iterator[Tensor]:
-        """Host memory for at most a tile, which lies within its page as the extent does, so that I/O copies nothing."""
+        """Lend host memory for at most one tile, at the extent's offset within a block so direct I/O need not copy."""
         with self._lock:
             memory = self._free_tiles.pop() if self._free_tiles else None
         if memory is None:
@@ -128,19 +128,19 @@ class Disk:
             finish_own_stream(self._device)
             return result
 
-        return self._lanes[is_fetch].submit(run)
+        return self._pools[is_fetch].submit(run)
 
     def run_all(self, jobs: Sequence[Callable[[], T]]) -> list[T]:
-        """As if the calling thread ran them, but side by side."""
-        finish_own_stream(self._device)  # The lanes have streams of their own, which would not wait for its work.
+        """Run the jobs in parallel, after the calling thread's GPU work, and return their results."""
+        finish_own_stream(self._device)  # The threads' own streams would not wait for the caller's work.
         futures = [self.submit(job) for job in jobs]
         wait(futures)  # Even if one fails: the others still use the caller's memory.
         return [future.result() for future in futures]
 
     def close(self, wait: bool) -> None:
         """End the threads and free the tiles. The arrays can still be read."""
-        for lanes in self._lanes:
-            lanes.shutdown(wait)
+        for pool in self._pools:
+            pool.shutdown(wait)
         with self._lock:
             self._free_tiles = []
 

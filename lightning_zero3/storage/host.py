@@ -34,7 +34,7 @@ _locked: set[int] = set()
 
 
 def map_memory(nbytes: int, descriptor: int | None = None) -> Tensor:
-    """Bytes of this process's own, or those of an open file.
+    """Map `nbytes` of private memory, or of an open file, as a uint8 tensor.
 
     Forked children do not get them: after a fork (DataLoader workers), every page we rewrote would be copied.
     """
@@ -74,7 +74,7 @@ def open_nameless_file() -> IO[bytes]:
 
 
 def lock(memory: Tensor) -> bool:
-    """Make all of a mapping reachable by the GPU's copy engines, for as long as it lives."""
+    """Pin a whole mapping for the GPU's copy engines, for as long as it lives. Warn and return False on failure."""
     if int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, 0)) == 0:
         _locked.add(memory.data_ptr())
         return True
@@ -108,9 +108,9 @@ def return_freed_memory() -> None:
 
 
 def trim_heap(nbytes: int) -> None:
-    """Call between two tensors of about `nbytes`.
+    """Return freed heap memory to the system, if the tensors being copied (of about `nbytes`) are large enough.
 
-    Small allocations between their copies keep glibc from using a freed one's place again. Loading a checkpoint of
+    Small allocations between the copies keep glibc from reusing a freed copy's space. Loading a checkpoint of
     4.8 GB left over 1 GB of such holes resident.
     """
     if nbytes >= _WORTH_TRIMMING_BYTES:
@@ -118,7 +118,7 @@ def trim_heap(nbytes: int) -> None:
 
 
 class PageToucher:
-    """Faults new pages in: much faster than the driver's one thread, and on the NUMA node of `cpus`."""
+    """Faults new pages in on several threads: faster than the CUDA driver's one, and on the NUMA node of `cpus`."""
 
     def __init__(self, cpus: Collection[int], threads: int) -> None:
         self._threads = threads

@@ -52,7 +52,7 @@ def own_cpus() -> set[int]:
 
 
 def cpus_near(device: torch.device) -> set[int]:
-    """Those of the GPU's NUMA node. Empty if that is not known."""
+    """Return the CPUs of the GPU's NUMA node, or none if that is not known."""
     if device.type == "cuda":
         card: Any = torch.cuda.get_device_properties(device)
         return read_cpu_list(f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0")
@@ -67,7 +67,7 @@ def read_cpu_list(pci_address: str) -> set[int]:
 
 
 def follow_devices(allowed_by_rank: Sequence[set[int]], near_by_rank: Sequence[set[int]]) -> Sequence[set[int]]:
-    """Each rank's CPUs: those near its GPU, unless that would idle others and their memory's bandwidth."""
+    """Narrow each rank's CPUs to those near its GPU, unless some CPUs and their memory bandwidth would go unused."""
     narrowed = [allowed & near for allowed, near in zip(allowed_by_rank, near_by_rank, strict=True)]
     return narrowed if all(narrowed) and set.union(*narrowed) == set.union(*allowed_by_rank) else allowed_by_rank
 
@@ -84,14 +84,14 @@ def running_on(cpus: Collection[int]) -> Iterator[None]:
 
 
 def fair_threads(cpus: Collection[int], cpus_by_rank: Sequence[Collection[int]], quota: float) -> int:
-    """This rank's share of its `cpus`, given those of every rank on the machine (itself included)."""
+    """Return how many threads this rank should use, given the CPUs of every rank on the machine, itself included."""
     users = Counter(cpu for theirs in cpus_by_rank for cpu in theirs)
     share = round(sum(1 / users[cpu] for cpu in cpus), 6)
     return max(1, int(min(share, quota * share / len(users))))
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:
-    """This process's cgroup and its ancestors, in both versions. A limit on any of them binds."""
+    """Yield the folders of this process's cgroup and its ancestors, in v1 and v2. A limit on any of them applies."""
     with suppress(OSError):
         for line in OWN_CGROUPS.read_text().splitlines():
             _, controllers, path = line.split(":", 2)

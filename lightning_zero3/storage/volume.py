@@ -1,4 +1,4 @@
-"""A rank's room on disk: one nameless file in each folder, striped into one run of bytes.
+"""A rank's disk space: one unlinked file in each folder, striped into one range of bytes.
 
 The files have no names from the start, so runs can share a folder, and nothing stays behind however a process ends.
 """
@@ -47,7 +47,7 @@ class Volume:
                 self.buffered.append(folder)
 
     def free_bytes(self) -> int:
-        """Stripes are even, so the fullest disk decides. Folders on one disk share its room."""
+        """Return how much the volume can grow. Stripes are even, so the fullest disk sets the limit."""
         disks = [folder.stat().st_dev for folder in self.folders]
         shares = (shutil.disk_usage(f).free // disks.count(disk) for f, disk in zip(self.folders, disks, strict=True))
         return min(shares) * len(disks)
@@ -63,7 +63,7 @@ class Volume:
             self._size = size
 
     def take(self, nbytes: int) -> tuple[int, bool]:
-        """The offset of that many bytes, and whether they are zeros."""
+        """Allocate `nbytes`. Return their offset, and whether they are known to be zero."""
         nbytes += -nbytes % BLOCK_BYTES
         with self._lock:
             self._merge_released()
@@ -100,7 +100,7 @@ class Volume:
             self._holes.append((self._holes.pop()[0] if touches else start, end))
 
     def _go_direct(self, file: IO[bytes]) -> bool:
-        """Some file systems refuse the flag, and some only the first call."""
+        """Try to turn on `O_DIRECT`. It is tested by a write, since some file systems accept the flag and then fail."""
         flags, probe = fcntl.fcntl(file, fcntl.F_GETFL), ctypes.create_string_buffer(BLOCK_BYTES)
         with suppress(OSError):
             fcntl.fcntl(file, fcntl.F_SETFL, flags | os.O_DIRECT)
@@ -111,7 +111,7 @@ class Volume:
 
 
 def _allocate(descriptor: int, start: int, end: int) -> None:
-    """Where the file system cannot, glibc writes a byte to each block, which a direct file would refuse."""
+    """Reserve a file's blocks. `O_DIRECT` is off meanwhile, since glibc may fall back on one-byte writes."""
     flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
     fcntl.fcntl(descriptor, fcntl.F_SETFL, flags & ~os.O_DIRECT)
     try:

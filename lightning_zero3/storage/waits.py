@@ -1,4 +1,4 @@
-"""Times what the training loop loses by waiting, and for what. Like a profiler, it is on for the whole process or off.
+"""Measures how long the training loop waits, by cause. Like a profiler, it is on or off for the whole process.
 
 On a GPU, a host that waits loses nothing while there is work in the queue, and a stream can wait while the host runs
 on. So a wait counts by the gap between two events on the stream that computes.
@@ -36,7 +36,7 @@ class Stopwatch:
         Stopwatch.running = None
 
     def take(self) -> dict[Cause, float]:
-        """The seconds lost since the last call. A gap that the GPU has not come to yet counts in a later one."""
+        """Return the seconds lost since the last call. A wait that the GPU has not reached counts in a later call."""
         while self._gaps and self._gaps[0][2].query():
             cause, start, end = self._gaps.popleft()
             self._seconds[cause] += start.elapsed_time(end) / 1000
@@ -44,7 +44,7 @@ class Stopwatch:
 
     @contextmanager
     def timing(self, cause: Cause) -> Iterator[None]:
-        """The outermost wait knows the cause best. Our own threads wait behind the loop, so they do not count."""
+        """Time the block as a wait for `cause`. Nested waits, and those of our background threads, do not count."""
         if self._is_timing or threading.current_thread().name.startswith("zero3-"):
             yield
             return

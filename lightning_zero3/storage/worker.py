@@ -1,4 +1,4 @@
-"""A thread that runs jobs in order, behind the training loop."""
+"""A background thread that runs jobs in order while the training loop goes on."""
 
 import os
 from collections.abc import Callable, Collection
@@ -12,10 +12,10 @@ T = TypeVar("T")
 
 
 class Worker:
-    """A job's future is done only when its work on the device is too. After one job fails, all later ones do."""
+    """Runs jobs in order. A job's future is done only once its GPU work is. After one job fails, all later ones do."""
 
     def __init__(self, name: str, device: torch.device, cpus: Collection[int] = ()) -> None:
-        """It runs on `cpus`, if any are given."""
+        """Create the thread, pinned to `cpus` if any are given."""
         self._device = device
         self._thread = ThreadPoolExecutor(1, f"zero3-{name}", prepare_thread, (device, cpus))
         self._failure: BaseException | None = None

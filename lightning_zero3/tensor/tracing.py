@@ -53,7 +53,7 @@ class Outline(NamedTuple):
 
 @dataclass(frozen=True)
 class _Referent:
-    """What a handle stands for. It lives as long as the handle, which backward may keep longer than the tensor."""
+    """The tensor that a handle refers to. It lives as long as the handle, which backward may keep past the tensor."""
 
     alias: SourceView  # Has the tensor's source and its version counter, but no reference to the tensor.
     version: int
@@ -64,9 +64,9 @@ _numbers = count()
 
 
 class OnceCompiled:
-    """A class method that a tensor lacks until `torch.compile` has met it.
+    """A class method that a tensor lacks until `torch.compile` has seen it.
 
-    torch treats a subclass that it can take apart in other ways too. `torch.export` would keep handles for weights.
+    torch treats traceable subclasses specially elsewhere too: `torch.export` would store handles instead of weights.
     """
 
     def __init__(self, method: Callable[..., Tensor]) -> None:
@@ -79,7 +79,7 @@ class OnceCompiled:
 
 
 def handle_of(view: SourceView) -> Tensor:
-    """Made when first asked for, and again after each change to the values."""
+    """Return the tensor's handle. A new one is made on first use, and after each change to the values."""
     if isinstance(backing := view.zero3_source.backing, Traced):
         return backing.handle
     handle, version = vars(view).get("zero3_last_handle"), compiler.version(view)
@@ -94,7 +94,7 @@ def handle_of(view: SourceView) -> Tensor:
 
 
 def drop_handle(tensor: Tensor) -> None:
-    """Call before a tensor gets another source."""
+    """Invalidate the tensor's handle. Call it before the tensor gets another source."""
     if "zero3_last_handle" in vars(tensor):
         vars(tensor)["zero3_last_handle"] = None
 
@@ -180,7 +180,7 @@ def is_traced(view: SourceView) -> bool:
 
 
 def mark_if_traced(view: SourceView) -> None:
-    """The compiler wants its fake tensors to be of the real class. Their own dispatch spares real tensors a test."""
+    """Give a fake tensor the tracing dispatch. It must have the real class, and real tensors should not pay a check."""
     if is_traced(view):
         compiler.set_own_dispatch(view, _dispatch_traced)
         compiler.serve_triton_kernels(SourceView, values_of, _refuse_kernel)
@@ -194,7 +194,7 @@ def cache_key(view: SourceView) -> str:
 
 @cache
 def _revision() -> int:
-    """Part of each graph and each key, so that a cache does not serve what other code than this has compiled."""
+    """Return a checksum of this code for graphs and cache keys, so that graphs of other versions are not reused."""
     return zlib.crc32(Path(__file__).read_bytes() + Path(compiler.__file__).read_bytes())
 
 
@@ -229,12 +229,12 @@ def _refuse_kernel() -> None:
 
 
 def _narrows(view: SourceView, dtype: torch.dtype) -> bool:
-    """Autocast's cast, which a 16-bit buffer serves alone. Any other cast is better fused into its use."""
+    """Whether this is autocast's cast, which the 16-bit flat buffer serves. Other casts are left to be fused."""
     return view.dtype == torch.float32 and dtype in (torch.bfloat16, torch.float16)
 
 
 def _end_graph(what: str) -> NoReturn:
-    """Dynamo answers this type of error with a graph break."""
+    """Raise the type of error that makes Dynamo break the graph."""
     raise NotImplementedError(f"{what} a sharded tensor cannot be part of a compiled graph. Do it outside.")
 
 

@@ -1,4 +1,4 @@
-"""The private APIs of Dynamo, AOTAutograd and Inductor that compiling a sharded tensor takes."""
+"""The private APIs of Dynamo, AOTAutograd and Inductor that are needed to compile with sharded tensors."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -19,7 +19,7 @@ C = TypeVar("C", bound=type)
 
 @cache
 def exempt_from_swapping(cls: type[Tensor]) -> None:
-    """Have `Module.to` and `parametrize` assign to `.data` of this class, as they do unless it can be compiled.
+    """Make `Module.to` and `parametrize` assign to `.data` of this class, as they do for non-traceable tensors.
 
     Otherwise they call `swap_tensors`, even to change nothing, and that has the faults listed at `swap_contents`.
     """
@@ -43,7 +43,7 @@ def in_compiler() -> bool:
 
 
 def recheck_parameters(module: torch.nn.Module) -> None:
-    """Call after parameters have changed their class in place, or a graph compiled for plain ones would crash on them.
+    """Make Dynamo recheck parameters whose class changed in place. A graph compiled for plain ones would crash.
 
     torch 2.11 checks a module's parameters against a graph only if the dictionary that holds them has changed.
     """
@@ -53,19 +53,19 @@ def recheck_parameters(module: torch.nn.Module) -> None:
 
 
 def is_functional(tensor: Tensor) -> bool:
-    """Whether this is a stand-in of the compiler's second trace, the one that records operators."""
+    """Whether this is a `FunctionalTensor` of AOTAutograd's trace, the one that records operators."""
     return isinstance(tensor, torch._subclasses.functional_tensor.FunctionalTensor)
 
 
 def hide_from_dynamo(package: str) -> None:
-    """Have a call into the package end a graph, and its own functions run as they are."""
+    """Make Dynamo break the graph at a call into `package`, and run its functions eagerly."""
     from torch._dynamo import trace_rules
 
     trace_rules.add(package)
 
 
 def never_compiled(cls: C) -> C:
-    """Have the methods of a class run as they are, and also whatever they call.
+    """Make the methods of a class, and whatever they call, run eagerly under `torch.compile`.
 
     Unlike `torch.compiler.disable`, this adds no cost to a call.
     """
@@ -81,7 +81,7 @@ def never_compiled(cls: C) -> C:
 
 @cache
 def serve_triton_kernels(cls: type[T], read: Callable[[T], Tensor], on_write: Callable[[], None]) -> None:
-    """A Triton kernel in a graph gets `read(tensor)` for each tensor of this class. torch would refuse the call."""
+    """Pass `read(tensor)` to Triton kernels in a graph for each tensor of this class. torch would refuse the call."""
     from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_mutation
     from torch._subclasses.functional_tensor import FunctionalTensorMode
 
@@ -110,7 +110,7 @@ def set_own_dispatch(wrapper: Tensor, dispatch: Callable[..., Any]) -> None:
 
 
 def share_storage(wrapper: Tensor, base: Tensor) -> None:
-    """Give a wrapper the empty storage of another, and leave it its geometry."""
+    """Make a wrapper tensor share the empty storage of `base`, keeping its own shape and strides."""
     torch._functionalize_unsafe_set(wrapper, base)
 
 
@@ -136,7 +136,7 @@ def add_joint_pass(edit: Callable[[fx.Graph], None]) -> None:
 
 @cache
 def lower_in_place(operator: Operator, borrowing: Operator, may_borrow: Callable[[fx.Node], bool]) -> None:
-    """Have Inductor call `operator` no earlier than the graph does, and `borrowing` instead where it `may_borrow`.
+    """Make Inductor call `operator` no earlier than the graph does, and `borrowing` instead where `may_borrow` holds.
 
     Both must give aligned memory. Inductor frees that of `borrowing` as usual, but neither writes to it nor reuses it.
     """
@@ -151,9 +151,9 @@ def lower_in_place(operator: Operator, borrowing: Operator, may_borrow: Callable
         borrows = may_borrow(graph.current_node)
         result = lowering.fallback_handler(borrowing if borrows else operator, False)(*args)
         call = next(each for each in reversed(graph.operations) if isinstance(each, ir.FallbackKernel))
-        # It would guess from the input on the host that the result is not aligned, and write slower kernels.
+        # Inductor would guess from the host input that the result is unaligned, and generate slower kernels.
         graph.unaligned_buffers.discard(call.outputs[0].get_name())
-        if borrows:  # An alias is left alone. An alias of the operator's input would also live as long as that does.
+        if borrows:  # Inductor never reuses an alias. Alias the call: an alias of the input would live too long.
             call.outputs[0].get_inputs_that_alias_output = lambda: [call.get_name()]
         if before is not None:
             graph.additional_buffer_deps[call.get_operation_name()].add(before.get_name())

@@ -1,11 +1,11 @@
-"""What torch's `load_state_dict` methods will do, and the private part of its distributed checkpoints."""
+"""Private torch APIs that predict what `load_state_dict` will do, and one of `torch.distributed.checkpoint`."""
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 
 def own_state(module: nn.Module) -> dict[str, Tensor | None]:
-    """What `load_state_dict` wants for the module itself, children aside. Extra state can be anything, so is None."""
+    """Return the entries that `load_state_dict` expects for the module itself. Extra state, of any type, is None."""
     buffers = {name: value for name, value in module._buffers.items() if name not in module._non_persistent_buffers_set}
     state: dict[str, Tensor | None] = {
         name: value for name, value in (module._parameters | buffers).items() if value is not None
@@ -16,7 +16,7 @@ def own_state(module: nn.Module) -> dict[str, Tensor | None]:
 
 
 def children(module: nn.Module) -> dict[str, nn.Module | None]:
-    """With the repeated and the empty ones, which `named_children` leaves out."""
+    """Return all child modules, including the repeated and None ones that `named_children` leaves out."""
     return module._modules
 
 
@@ -37,7 +37,7 @@ def edits_loaded_state(optimizer: Optimizer) -> bool:
 
 
 def dcp_location(file: str, offset: int, length: int) -> object:
-    """How the `.metadata` of `torch.distributed.checkpoint` says where an item is."""
+    """Return the record by which the `.metadata` of `torch.distributed.checkpoint` locates an item."""
     from torch.distributed.checkpoint.filesystem import _StorageInfo
 
     return _StorageInfo(file, offset, length)

@@ -1,4 +1,4 @@
-"""A full disk or a kill loses no checkpoint and piles up no drafts, and a mapped file takes no memory."""
+"""A full disk or a kill loses no checkpoint and piles up no temporary files, and a mapped file takes no memory."""
 
 import errno
 import os
@@ -55,14 +55,14 @@ def test_a_whole_checkpoint_resumes_after_each_kill(tmp_path, flags):
     assert reading.load(tmp_path / "last.ckpt", True)["global_step"] >= 3
 
 
-def test_only_abandoned_drafts_are_deleted(tmp_path):
-    with files.drafting(tmp_path) as live:
+def test_only_abandoned_temporary_folders_are_deleted(tmp_path):
+    with files.temporary_in(tmp_path) as live:
         live.write_text("half")
         killed = live.parent.with_name(live.parent.name + "0")
         recent, old = tmp_path / ".zero3-draft-elsewhere-1", tmp_path / ".zero3-draft-elsewhere-2"
-        for draft in (killed, recent, old):
-            draft.mkdir()
-            (draft / "lock").touch()
+        for temporary in (killed, recent, old):
+            temporary.mkdir()
+            (temporary / "lock").touch()
         for path in (old, old / "lock", live.parent, *live.parent.iterdir()):
             os.utime(path, (0, 0))
         with files.replacing(tmp_path / "a.ckpt") as file:

@@ -1,4 +1,4 @@
-"""A rank owns a flat run of a tensor's memory, and `torch.distributed.checkpoint` knows only boxes. All pure."""
+"""Cuts a rank's flat range of a tensor into the rectangular boxes that `torch.distributed.checkpoint` stores."""
 
 import math
 from collections.abc import Iterator, Sequence

@@ -23,7 +23,7 @@ def data_name(token: str, rank: int) -> str:
 
 @contextmanager
 def staging(path: str | Path) -> Iterator[tuple[str, str]]:
-    """Where the ranks are to write, and the token for their names. If the block ends well, that becomes `path`."""
+    """Yield the folder for the ranks' files and a token for their names. On success, commit it as `path`."""
     token = uuid.uuid4().hex
     filesystem, location = fsspec.core.url_to_fs(str(path))
     with files.explaining_failure(path):
@@ -40,14 +40,14 @@ def staging(path: str | Path) -> Iterator[tuple[str, str]]:
             raise
         _delete_data(path, lambda name: token not in name)
         return
-    with files.explaining_failure(path), files.drafting(target.parent) as draft:
-        draft.mkdir()
-        yield str(draft), token
-        files.sync_folder(draft)
+    with files.explaining_failure(path), files.temporary_in(target.parent) as temporary:
+        temporary.mkdir()
+        yield str(temporary), token
+        files.sync_folder(temporary)
         if target.is_symlink() or not (target / INDEX).exists():
-            files.put_in_place(draft, target)
+            files.put_in_place(temporary, target)
             return
-        for step in (sorted(draft.glob(f"*{DATA_SUFFIX}")), [draft / METADATA, draft / INDEX]):
+        for step in (sorted(temporary.glob(f"*{DATA_SUFFIX}")), [temporary / METADATA, temporary / INDEX]):
             for file in step:
                 file.replace(target / file.name)
             files.sync_folder(target)

@@ -1,4 +1,4 @@
-"""The tensors of a sharded checkpoint, read from their pieces. See "The sharded form" in docs/checkpoints.md."""
+"""Reads a sharded checkpoint's tensors from the ranks' files. See "The sharded form" in docs/checkpoints.md."""
 
 import json
 import zipfile
@@ -21,7 +21,7 @@ from lightning_zero3.tensor.source import Backing, Source
 from lightning_zero3.tensor.view import shown_in
 
 PIECES = "pieces.json"  # A record in the index's zip: for each placeholder, its pieces.
-_SMALL_BYTES = 1 << 20  # Smaller tensors are read at once, so that hooks get most buffers as ordinary tensors.
+_SMALL_BYTES = 1 << 20  # Smaller tensors are read at once, so hooks get most module buffers as plain tensors.
 
 
 class Piece(NamedTuple):

@@ -92,7 +92,7 @@ class ShardedSave:
                     self._write_indices(folder, [*_read_tables(folder, token, tables)], self.rest)
 
     def _write_data(self, file: IO[bytes], name: str) -> tuple[int, int]:
-        """The file ends with a table for rank 0, too large to send from thousands of ranks. Returns where that is."""
+        """Write this rank's boxes, then a table of them that is too large to send to rank 0. Return its range."""
         table, end = [], 0
         for number, like, span, values in self.tiles:
             for box in boxes_of(span, like.shape, like.stride()):
@@ -116,7 +116,7 @@ class ShardedSave:
 
 
 def prepare(checkpoint: dict[str, Any], rank: int, exchange: Exchange) -> ShardedSave:
-    """Agree on who writes what. As in a single file, rank 0's checkpoint is the one that counts. Collective."""
+    """Agree on which rank writes what. As for a single file, rank 0's checkpoint decides the contents. Collective."""
     tensors = dict(tensors_in(checkpoint))
     in_buffers = {repr(place): tensor for place, tensor in tensors.items() if _buffers_of(tensor)}
     own = {place: _description(tensor) for place, tensor in in_buffers.items()}
@@ -149,14 +149,14 @@ def _with_placeholders(checkpoint: dict[str, Any], records: dict[object, _Record
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
-    """Whether its geometry and its bytes are all that there is to it."""
+    """Whether it is a plain dense tensor, which its shape, strides and bytes describe completely."""
     is_data = type(tensor) in (Tensor, ShardedTensor) and not isinstance(tensor, nn.Parameter)
     is_dense = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_meta or tensor.is_conj())
     return is_data and is_dense and tensor.numel() > 0
 
 
 def _buffers_of(tensor: Tensor) -> tuple[list[FlatBuffer], Span, ShardStore] | None:
-    """Where the values are, if each rank has a part of them."""
+    """Return the flat buffers, span and store that hold a tensor, or None unless it is sharded across the ranks."""
     if not (isinstance(tensor, ShardedTensor) and _is_ordinary(tensor) and is_whole(tensor)):
         return None
     backing = tensor.zero3_source.backing
@@ -203,7 +203,7 @@ def _read_tables(folder: str, token: str, tables: list[tuple[int, int]]) -> Iter
 
 
 def _metadata(records: list[_Record], by_record: list[list[_Written]]) -> object:
-    """What `dcp.load` needs. We read our own index instead, which runs no code and does not change with torch."""
+    """Build the metadata for `dcp.load`. We read our own index, which runs no code and does not change with torch."""
     from torch.distributed.checkpoint import metadata as dcp  # It takes a second, and most runs never need it.
 
     result = dcp.Metadata({}, planner_data={}, storage_data={})

@@ -1,4 +1,4 @@
-"""The memory that the model's own passes need, from what each of a layer's operators keeps for backward. Pure.
+"""Estimates activation memory from what each operator of a layer saves for backward. Pure.
 
 The operators are those of transformers' models, uncompiled and with fused attention, which keeps no scores.
 """
@@ -12,7 +12,7 @@ from lightning_zero3.cli.estimate.training import Training
 class Activations(NamedTuple):
     saved_bytes: int  # When forward ends, the loss aside.
     peak_bytes: int
-    backward_bytes: int  # What is still there once gradients are pouring out.
+    backward_bytes: int  # What is still held while backward produces the gradients.
 
 
 def activations_of(shape: Shape, training: Training) -> Activations:
@@ -28,7 +28,7 @@ def activations_of(shape: Shape, training: Training) -> Activations:
 
 
 def layer_bytes(shape: Shape, training: Training) -> int:
-    """What one layer keeps for one token."""
+    """Return the bytes that one layer saves for backward, per token."""
     attention = 2 * (shape.query_width + shape.key_width)  # Queries, keys, values and the result.
     mlp = (shape.activation_copies + 2 * shape.gated) * shape.mlp_width  # A gate adds its factor and the product.
     norms = _norm_bytes(shape, training, readers=3) + _norm_bytes(shape, training, readers=1 + shape.gated)
@@ -37,16 +37,16 @@ def layer_bytes(shape: Shape, training: Training) -> int:
 
 
 def loss_bytes(shape: Shape, training: Training) -> int:
-    """For one token: the log-probabilities, their gradient and that of the logits, in at least fp32."""
+    """Return the loss's bytes per token: log-probabilities, their gradient and the logits', in at least fp32."""
     return 3 * shape.logits * max(training.dtype.itemsize, 4)
 
 
 def _norm_bytes(shape: Shape, training: Training, readers: int) -> int:
-    """With its result, of which each of the matrices that read it casts its own copy under autocast."""
+    """Return a norm's saved bytes per token, with its output. Under autocast each of the `readers` casts a copy."""
     copies = 1 if training.compute_dtype == training.dtype else readers
     return shape.hidden * (_unscaled_bytes(shape, training) + copies * training.compute_dtype.itemsize)
 
 
 def _unscaled_bytes(shape: Shape, training: Training) -> int:
-    """For one element: a layer norm keeps its input, and an RMS norm that in fp32 and its result before the weight."""
+    """Return a norm's saved bytes per element: LayerNorm's input, or RMSNorm's fp32 input and unweighted output."""
     return training.dtype.itemsize + max(training.dtype.itemsize, 4) * shape.rms_norm

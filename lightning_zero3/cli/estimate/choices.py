@@ -1,4 +1,4 @@
-"""The names that a plan takes. Nothing here imports torch, so that `--help` is quick."""
+"""The values that the flags of `plan` accept. Nothing here imports torch, so that `--help` is quick."""
 
 PRECISIONS = {  # The dtype that a parameter shows, and the one that matrices are multiplied in.
     "bf16-true": ("bfloat16", "bfloat16"),

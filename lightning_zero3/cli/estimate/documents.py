@@ -1,4 +1,4 @@
-"""Reads a JSON file as people save it."""
+"""Reads a JSON object from a file of bounded size, in any Unicode encoding."""
 
 import json
 from pathlib import Path

@@ -30,7 +30,7 @@ class Hardware:
 
 
 def hardware_of(report: Mapping[str, Any], source: str) -> Hardware:
-    """The fullest GPU stands for all. A memory that the report could not read counts as none."""
+    """Read the hardware from a report. Every GPU counts as the fullest one, and unreadable memory as zero."""
     try:
         if report["format"] != FORMAT:
             raise ValueError(f"its format is {report['format']!r}, and this version reads {FORMAT}")

@@ -18,14 +18,14 @@ from lightning_zero3.storage.tile_streamer import TileStreamer
 from lightning_zero3.tensor.layout import pack
 
 _CHUNK_BYTES = 32 << 20  # The strategy's default.
-# Python, torch and CUDA in each rank: on an H100, runs of 1.1B to 13B peaked 1.7 to 1.9 GB above their buffers.
+# Python, torch and CUDA in each rank: on an H100, runs of 1.1B to 13B peaked 1.7 to 1.9 GB above their shards.
 GPU_PROCESS_BYTES = 1_750_000_000
 CPU_PROCESS_BYTES = 350_000_000  # The same without CUDA: a run of a tiny Llama peaked at 0.35 GB.
 
 
 @dataclass(frozen=True)
 class Memory:
-    """Bytes of one GPU, and of one node's host and disk."""
+    """The estimated bytes on one GPU, and on one node's host and disk."""
 
     buffers: dict[Tier, Counter[Role]]
     peaks: dict[Tier, int]
@@ -103,7 +103,7 @@ def shares_weights(training: Training, hardware: Hardware) -> bool:
 
 
 def _chunks(shape: Shape, training: Training, hardware: Hardware) -> list[_Chunk]:
-    """In the planner's order of merit. Every parameter is taken to be trained in the same share."""
+    """Return the model's chunks in the order that the planner keeps them. Each parameter is equally trainable."""
     chunks, shared = [], shares_weights(training, hardware)
     for trained, share in ((False, 1 - training.trainable), (True, training.trainable)):
         costs = training.parameter_bytes(trained, hardware.ranks)
@@ -122,7 +122,7 @@ def _total(chunks: list[_Chunk], ranks: int) -> Counter[Role]:
 
 
 def _room_bytes(activations: Activations, training: Training, hardware: Hardware, with_headroom: bool = True) -> int:
-    """As `Planner._room_bytes`."""
+    """Return the device memory that is left for shards and cached weights, as `Planner._room_bytes` does."""
     capacity = hardware.gpu_bytes - CONTEXT_BYTES
     headroom = HEADROOM_SHARE * activations.peak_bytes + FIRST_SLACK * capacity
     room = capacity - activations.peak_bytes - int(headroom) * with_headroom
@@ -151,7 +151,7 @@ def _count_on_device(
 
 
 def _spilled(offloaded: Counter[Role], host_bytes: int, offload: str) -> Counter[Role]:
-    """The host is filled in the order in which buffers are made. A chunk's master is made with its state."""
+    """Return the bytes that overflow to disk. The host fills in allocation order: weights, gradients, then state."""
     spilled: Counter[Role] = Counter()
     for roles in ([Role.WEIGHTS], [Role.GRADIENTS], [Role.MASTERS, Role.STATE]):
         nbytes = sum(offloaded[role] for role in roles)
@@ -169,7 +169,7 @@ def _on_each_gpu(
     training: Training,
     hardware: Hardware,
 ) -> tuple[int, int, int]:
-    """The bytes of the cache, of the peak, and those that are missing. The chunks that are `away` are fetched."""
+    """Return one GPU's cache, peak and missing bytes. The chunks that are `away` have to be fetched."""
     if not hardware.gpus:
         return 0, 0, 0
     capacity, limit, held = hardware.gpu_bytes - CONTEXT_BYTES, training.device_memory, buffers.total()

@@ -19,7 +19,7 @@ _WAY_OUT = "Give the parameter count instead, such as 6.7B."
 
 
 def shape_of_pretrained(name: str) -> Shape:
-    """`name` is a folder, a config file, or a model on the Hub."""
+    """Return the shape of the model `name`: a folder, a config file, or a model on the Hub."""
     try:
         import transformers
     except ImportError as error:
@@ -62,7 +62,7 @@ def _config_file(name: str) -> Path:
 
 
 def _vetted(settings: dict[str, Any]) -> dict[str, Any]:
-    """Without what could make transformers fetch code: an `attn_implementation` may name a kernel on the Hub."""
+    """Check a config's sizes, and drop keys that could fetch code: `attn_implementation` may name a Hub kernel."""
     for key, value in settings.items():
         most = _MOST_EXPERTS if key in _EXPERTS else _MOST_LAYERS if key.endswith(("layers", "layer")) else None
         if most and isinstance(value, int) and value > most:
@@ -129,5 +129,5 @@ def _shape(config: Any, model: Any, untied: bool) -> Shape:
 
 
 def _first(config: Any, *keys: str) -> int | None:
-    """Each family has its own names."""
+    """Return the first of `keys` that is a positive integer in the config. Model families name them differently."""
     return next((value for key in keys if isinstance(value := getattr(config, key, None), int) and value > 0), None)

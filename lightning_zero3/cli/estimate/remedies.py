@@ -1,4 +1,4 @@
-"""What would make a model fit. Each remedy is a set of the command's flags, and has been planned and found to. Pure."""
+"""Finds sets of flags that would make a model fit. Each is checked by planning with it. Pure."""
 
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ _MOST_GPU_GB = 300  # About the largest card that is sold.
 
 
 def remedies_for(shape: Shape, training: Training, hardware: Hardware) -> list[str]:
-    """Single changes if any is enough. Otherwise the GPU is relieved first, and changes come on top of that."""
+    """Return single changes that make the model fit. If none does, cut GPU memory first and add changes to that."""
     if singles := list(_changes(shape, training, hardware)):
         return singles
     flags = []
@@ -49,14 +49,14 @@ def _leaner(training: Training) -> list[Change]:
 
 
 def _smaller_batches(training: Training) -> list[Change]:
-    """Halved again and again, in whole sequences."""
+    """Return batch sizes of a half, a quarter and so on, in whole sequences."""
     sequences = -(-training.tokens // training.sequence)
     counts = [(sequences >> halvings) * training.sequence for halvings in range(1, sequences.bit_length())]
     return [(f"--tokens {tokens}", {"tokens": tokens}) for tokens in counts]
 
 
 def _changes(shape: Shape, training: Training, hardware: Hardware) -> Iterator[str]:
-    """Of each kind of change, the least that is enough."""
+    """Yield the smallest change of each kind that makes the model fit."""
     adapters: list[Change] = [("--trainable 1%", {"trainable": 0.01})] * (training.trainable > 0.01)
     for choices in (*([each] for each in _leaner(training)), _smaller_batches(training), adapters):
         yield from [flag for flag, new in choices if memory_of(shape, replace(training, **new), hardware).fits][:1]
@@ -72,7 +72,7 @@ def _changes(shape: Shape, training: Training, hardware: Hardware) -> Iterator[s
 
 
 def _with_a_disk(shape: Shape, training: Training, hardware: Hardware) -> Iterator[str]:
-    """No disk helps a host that is too small to build the model in, so that may have to grow as well."""
+    """Yield the smallest disk that makes the model fit, with more host memory if the model cannot be built without."""
     if disk_gb := _least_gb(shape, training, hardware, "disk_bytes"):
         yield f"--nvme {disk_gb}GB"
     elif host_gb := _least_gb(shape, training, replace(hardware, disk_bytes=_MOST_GB * _GB), "host_bytes"):

@@ -29,7 +29,7 @@ class Shape:
 
     @property
     def layer_matrices(self) -> list[int]:
-        """The sizes of those that multiply a token in each layer."""
+        """The number of elements in each of a layer's weight matrices."""
         widths = [self.query_width, self.key_width] * 2 + [self.mlp_width] * (2 + self.gated)
         return [self.hidden * width for width in widths]
 

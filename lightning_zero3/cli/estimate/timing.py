@@ -85,7 +85,7 @@ class _Clock:
 
 
 def timing_of(shape: Shape, training: Training, hardware: Hardware, memory: Memory) -> Timing | None:
-    """None on a CPU that has not been measured: they differ too much for any rate to be assumed."""
+    """Estimate a step's time. Return None on a CPU that has not been measured: CPUs differ too much to assume."""
     device, clock = "gpu" if hardware.gpus else "cpu", _Clock(hardware.rates)
     matmul, copy = f"{device}_matmul_{PRECISIONS[training.precision][1]}", f"{device}_copy"
     if not {matmul, copy} <= hardware.rates.keys() | ASSUMED_RATES.keys():
@@ -125,7 +125,7 @@ def timing_of(shape: Shape, training: Training, hardware: Hardware, memory: Memo
 
 
 def _compute_seconds(shape: Shape, training: Training, clock: _Clock, matmul: str, copy: str) -> tuple[float, float]:
-    """Of one batch's forward and backward."""
+    """Return the compute seconds of one batch's forward and of its backward."""
     tokens, layer_tokens, matrices = training.tokens, training.tokens * shape.layers, shape.layer_matrices
     layers_s = clock(2 * layer_tokens * sum(matrices), matmul)
     head_s = clock(2 * tokens * shape.hidden * shape.logits, matmul)
@@ -143,7 +143,7 @@ def _compute_seconds(shape: Shape, training: Training, clock: _Clock, matmul: st
 def _traffic_seconds(
     training: Training, hardware: Hardware, memory: Memory, clock: _Clock
 ) -> tuple[dict[str, float], dict[str, float]]:
-    """What each link needs in one forward, and in one backward."""
+    """Return the seconds that each link is busy in one forward, and in one backward."""
     ranks, on_disk = hardware.ranks, memory.buffers[Tier.DISK]
     missed_bytes = memory.fetched_bytes - memory.cache_bytes
     gathers = ranks > 1 and not shares_weights(training, hardware)
@@ -170,7 +170,7 @@ def _traffic_seconds(
 def _update_seconds(
     training: Training, hardware: Hardware, memory: Memory, clock: _Clock, backward_s: float
 ) -> dict[str, float]:
-    """What each part of a node needs before the first forward can have all its new weights."""
+    """Return the seconds that host memory, disk and links each need to deliver the updated weights to forward."""
     costs, numel = training.parameter_bytes(True, hardware.ranks), memory.offloaded_numel / hardware.nodes
     written, weight = costs.total() - costs[Role.GRADIENTS], training.read_dtype(True).itemsize
     host_s = _host_seconds(numel * (costs.total() + written), clock)

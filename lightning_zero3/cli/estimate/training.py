@@ -25,7 +25,7 @@ class Training:
 
     @property
     def dtype(self) -> torch.dtype:
-        """What a parameter shows."""
+        """The dtype of a parameter as the model sees it."""
         return getattr(torch, PRECISIONS[self.precision][0])
 
     @property
@@ -33,11 +33,11 @@ class Training:
         return getattr(torch, PRECISIONS[self.precision][1])
 
     def read_dtype(self, trained: bool) -> torch.dtype:
-        """Of the buffer that is fetched."""
+        """Return the dtype of the flat buffer that is fetched for compute."""
         return weight_dtype(self.dtype, trained, None if self.compute_dtype == self.dtype else self.compute_dtype)
 
     def parameter_bytes(self, trained: bool, ranks: int) -> Counter[Role]:
-        """What one parameter takes in the whole job."""
+        """Return the bytes that one element of a parameter takes across all ranks, by role."""
         dtype, read_as, master = self.dtype, self.read_dtype(trained), master_dtype(self.dtype)
         costs = Counter({Role.WEIGHTS: read_as.itemsize + (REST_DTYPE[read_as].itemsize if read_as != dtype else 0)})
         if trained:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 FORMAT = 1  # Of the report as JSON.
 DTYPES = ("bfloat16", "float16", "float32", "float64")
 
-# What each rate is, its unit, and how many of what is stored make one of those. Rates are stored for each second.
+# Each rate's label, its unit, and the divisor that converts a stored rate (per second) to that unit.
 RATES = {
     **{f"gpu_matmul_{dtype}": (f"GPU matmul in {dtype}", "TFLOP/s", 1e12) for dtype in DTYPES},
     **{f"cpu_matmul_{dtype}": (f"CPU matmul in {dtype}", "GFLOP/s", 1e9) for dtype in DTYPES},
@@ -25,7 +25,7 @@ RATES = {
 
 @contextmanager
 def noting(problems: dict[str, str], what: str) -> Iterator[None]:
-    """A probe that fails costs its own result and no other."""
+    """Record an exception of the block in `problems` instead of raising it, so that the other probes still run."""
     try:
         yield
     except Exception as error:

@@ -18,7 +18,7 @@ _PACKAGES = ("lightning-zero3", "torch", "lightning", "pytorch-lightning", "trit
 
 
 def machine_report(folder: Path | None) -> Report:
-    """What a plan needs. `folder` is that of the disk tier, and an unusable one is the only error."""
+    """Report the host, GPUs and disk for a plan. It raises only if the disk tier's `folder` is unusable."""
     problems: dict[str, str] = {}
     report: Report = {"format": FORMAT, "host": None, "gpus": [], "disk": None, "rates": {}, "problems": problems}
     if folder is not None:
@@ -97,7 +97,7 @@ def _gpu(index: int) -> dict[str, Any]:
 
 
 def _cpu_kernels() -> str:
-    """The instruction set in use. A kernel is run, since one that loads may still not work."""
+    """Return the instruction set in use, after running a kernel, since one that loads may still not work."""
     import torch
 
     from lightning_zero3.ops.native import NativeKernels
@@ -119,7 +119,7 @@ def _gpu_kernels(index: int) -> str:
 
 
 def _limits() -> dict[str, Any]:
-    """None is no limit."""
+    """Return the resource limits, with None for unlimited, and the setting for huge pages."""
     kinds = {"locked_bytes": resource.RLIMIT_MEMLOCK, "address_space_bytes": resource.RLIMIT_AS}
     soft = {name: resource.getrlimit(kind)[0] for name, kind in kinds.items()}
     huge_pages = _read("/sys/kernel/mm/transparent_hugepage/enabled").partition("[")[2].partition("]")[0]

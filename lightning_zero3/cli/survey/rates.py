@@ -55,7 +55,7 @@ def _once(work: Callable[[], object], device: torch.device) -> float:
 
 
 def _seconds(work: Callable[[], object], device: torch.device, patience: int = 1, rests: bool = False) -> float:
-    """The median turn. The first, which loads kernels and waits for the data to be filled in, does not count."""
+    """Return the median time of `work`, after one untimed run that loads kernels and waits for the data."""
     _once(work, device)
     turns: list[float] = []
     deadline = time.perf_counter() + patience * _TURNS_S
@@ -76,7 +76,7 @@ def _mapped(numel: int, dtype: torch.dtype, value: float) -> Tensor:
 
 
 def _cpu_update(threads: int) -> float:
-    """Parameters a second. Without the C++ kernels it is the rate of the operators that training falls back on."""
+    """Measure AdamW's parameters per second on the CPU, with the torch fallback if the C++ kernels are missing."""
     device = torch.device("cpu")
     numel = _room_bytes(device) // 14
     try:
@@ -114,7 +114,7 @@ def _link(device: torch.device, both_ways: bool) -> float:
 
 
 def _matmul(device: torch.device, dtype: torch.dtype) -> float:
-    """On the largest matrices that are quick, since a dtype without hardware support can be 100 times slower.
+    """Measure FLOP/s on the largest matrices that are quick: a dtype without hardware support can be 100x slower.
 
     Training leaves gaps between its matmuls, and so do we: without them a GPU sinks to its power limit.
     """
@@ -132,7 +132,7 @@ def _matmul(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def _disk(folder: Path) -> tuple[float, float]:
-    """Bytes a second written and read, through a nameless file."""
+    """Measure the bytes per second written to and read from an unlinked file in `folder`."""
     volume = Volume([folder])
     if volume.buffered:
         raise OSError("The page cache cannot be bypassed there, so the disk's own rate cannot be measured.")

@@ -42,7 +42,7 @@ _POWER_OF_THE_GRADIENT |= dict.fromkeys(["exp_avg_sq", "max_exp_avg_sq", "sum", 
 
 
 def load(path: str | Path, weights_only: bool | None, exchange: Exchange = alone) -> dict[str, Any]:
-    """Collective."""
+    """Read a DeepSpeed checkpoint as a dictionary in Lightning's layout. Collective."""
     contents = folder.read(path, weights_only is not False, exchange)
     with failing_together(exchange, LOADING):
         try:
@@ -97,7 +97,7 @@ class _Assembly:
         return extension.adding(checkpoint, "masters", _renamed(masters))
 
     def _state_dict(self, masters: Mapping[str, Tensor]) -> Iterator[tuple[str, Any]]:
-        """`module` has every name. Before stage 3 its ties share memory; at stage 3 its parameters are mostly empty."""
+        """Yield each name in `module` with its values. Ties share memory before stage 3; at 3 most are empty."""
         module, known = self._model["module"], {**dict(self._frozen()), **masters}
         aliases = self._model.get("shared_params") or {}
         twins = {identity(module[name]): name for name in known if _has_values(module.get(name))}
@@ -112,7 +112,7 @@ class _Assembly:
                 yield name, deepcopy(value)
 
     def _frozen(self) -> Iterator[tuple[str, Tensor]]:
-        """Before stage 3 they are whole in `module`, which at stage 1 is their only place."""
+        """Yield the frozen parameters. Before stage 3 they are whole in `module`, and at stage 1 only there."""
         shapes = self._model.get("frozen_param_shapes") or {}
         fragments: list[Any] = [model.get("frozen_param_fragments") for model in self._models]
         if not self._is_stage_3:
@@ -149,7 +149,7 @@ class _Assembly:
         return {"state": state, "param_groups": groups, NAMES: names}
 
     def _entries(self, index: int, states: Sequence[Mapping[str, Any]], accumulation: int) -> dict[str, dict[str, Any]]:
-        """By name, the state of the parameters in one flat tensor, from each rank's state of that."""
+        """Split the ranks' optimizer state for one flat tensor into each parameter's state, by name."""
         entries: dict[str, dict[str, Any]] = {name: {} for name in self._shapes[index]}
         if len({float(state.get("step", 0)) for state in states}) > 1:
             raise layout.MisfitError("the ranks saved them at different steps")
@@ -165,7 +165,7 @@ class _Assembly:
         return entries
 
     def _accumulation(self) -> int:
-        """How many times too small the gradients were: Lightning divides the loss by this, and DeepSpeed again."""
+        """Return the factor by which gradients were too small: Lightning and DeepSpeed both divide the loss by it."""
         steps = self._config.get("gradient_accumulation_steps", 1) if _LIGHTNINGS in self._model else 1
         if steps != 1:
             warnings.warn(
@@ -200,7 +200,7 @@ class _Assembly:
         }
 
     def _swapped_in(self, flat: Tensor, rank: int, numel: int) -> Tensor:
-        """A tensor that was on NVMe is saved empty, with the name of its raw file."""
+        """Return `flat`, or map its swap file if it was on NVMe: it is then saved empty, with the file's name."""
         if flat.numel() or not (name := getattr(flat, "ds_id", None)):
             return flat
         file = self._folder / "offloaded_tensors" / f"rank{rank:02d}" / Path(f"{name}.tensor.swp").name
@@ -235,7 +235,7 @@ class _InParts(Backing):
 
 
 def _spare_folders(state: dict[str, Any]) -> None:
-    """`ModelCheckpoint` would write its next file over a folder, if the name is exactly one that it remembers."""
+    """Edit `ModelCheckpoint`'s remembered paths, so that it does not save its next file over a DeepSpeed folder."""
     state.pop("last_model_path", None)
     for key in ("best_model_path", "kth_best_model_path"):
         if state.get(key):

@@ -30,7 +30,7 @@ def _stage(number: object) -> object:
 
 
 def _member(owner: object, name: str) -> object:
-    """Some versions of Python pickle an enum's member as `getattr(enum, name)`. The stage is not used."""
+    """A restricted `getattr` for unpickling: some Python versions pickle the stage as `getattr(enum, name)`."""
     if owner is not _stage:
         raise pickle.UnpicklingError("Unsupported global: GLOBAL builtins.getattr")
     return name
@@ -63,7 +63,7 @@ class Contents(NamedTuple):
 
 
 def is_checkpoint(path: str | Path) -> bool:
-    """Whether `path` is meant to be one, whole or not. It may be the folder with `latest`, or the one in that."""
+    """Whether `path` looks like a DeepSpeed checkpoint, even a partial one: the folder with `latest`, or a tag's."""
     local = files.local_path(path)
     if local is None or not local.is_dir() or (local / files.INDEX).exists():
         return False
@@ -71,7 +71,7 @@ def is_checkpoint(path: str | Path) -> bool:
 
 
 def read(path: str | Path, weights_only: bool, exchange: Exchange) -> Contents:
-    """Collective: the ranks share the work of the checksums."""
+    """Verify and open all the files of a checkpoint. Collective: the ranks divide the checksums."""
     share = reading.share_of_checks(path, exchange)
     with failing_together(exchange, reading.LOADING):
         folder = _tagged_folder(files.local_path(path) or Path(path))
@@ -108,7 +108,7 @@ def _refuse_other_parallelisms(folder: Path) -> None:
 
 
 def _other_files(folder: Path, first: dict[str, Any], is_stage_3: bool) -> tuple[list[Path], list[Path]]:
-    """The other model files, and the optimizer files."""
+    """Return the paths of the model files after the first, and those of the optimizer files."""
     degrees = {"mp_world_size": first.get("mp_world_size", 1), **first.get("checkpoint_parallel_dimensions", {})}
     for name, kind in (("pp_degree", "pipeline"), ("tp_degree", "tensor"), ("mp_world_size", "tensor")):
         if degrees.get(name, 1) != 1:

@@ -17,7 +17,7 @@ class MisfitError(ValueError):
 
 
 def cut_as_one(numels: Sequence[int], paddings: Sequence[int], lengths: Sequence[int]) -> Iterator[Parts]:
-    """Stages 1 and 2. `paddings` follow each parameter, and `lengths` are those of the ranks' tensors."""
+    """Yield each parameter's parts at stages 1 and 2. `paddings` follow the parameters; `lengths` are per rank."""
     needed = sum(numels) + sum(paddings)
     if len(paddings) != len(numels) or not needed <= sum(lengths) < needed + 2 * len(lengths):
         raise MisfitError(f"the ranks have {sum(lengths):,} elements of a group that has {needed:,}")
@@ -30,7 +30,7 @@ def cut_as_one(numels: Sequence[int], paddings: Sequence[int], lengths: Sequence
 
 
 def cut_one_by_one(numels: Sequence[int], lengths: Sequence[int]) -> Iterator[Parts]:
-    """Stage 3."""
+    """Yield each parameter's parts at stage 3, where every parameter is cut evenly among the ranks."""
     size = len(lengths)
     if set(lengths) != {needed := shard_numel(numels, size)}:
         raise MisfitError(f"the ranks have {sorted(set(lengths))} elements each where they should have {needed}")
@@ -43,11 +43,11 @@ def cut_one_by_one(numels: Sequence[int], lengths: Sequence[int]) -> Iterator[Pa
 
 
 def shard_numel(numels: Sequence[int], size: int) -> int:
-    """Of a rank, at stage 3."""
+    """Return the number of elements in each rank's flat tensor at stage 3."""
     return sum(-(-numel // size) for numel in numels)
 
 
 def before_round_robin(names: Sequence[str], size: int) -> list[str]:
-    """`round_robin_gradients` deals a group's parameters out to the ranks like cards, and saves them hand by hand."""
+    """Restore the order of a group's parameters, which `round_robin_gradients` saves sorted by their rank."""
     dealt = sorted(range(len(names)), key=lambda index: index % size)
     return [name for _, name in sorted(zip(dealt, names, strict=True))]

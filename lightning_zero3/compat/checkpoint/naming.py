@@ -12,13 +12,13 @@ NAMES = "parameter_names"  # Beside "state" and "param_groups": the name for eac
 
 
 def fitted(states: Sequence[Any], optimizers: Sequence[Optimizer], module: nn.Module) -> Sequence[Any]:
-    """DeepSpeed has one optimizer. States from anywhere else are returned as they are."""
+    """Renumber a DeepSpeed checkpoint's state to match the first optimizer. Other states are returned as they are."""
     has_names = len(states) == 1 and isinstance(states[0], Mapping) and NAMES in states[0]
     return [_fitted(states[0], optimizers[0], module)] if has_names and optimizers else states
 
 
 def _fitted(saved: Mapping[str, Any], optimizer: Optimizer, module: nn.Module) -> dict[str, Any]:
-    """A parameter that was frozen, so that DeepSpeed left it out, has no state."""
+    """Match saved state to the optimizer's parameters by name. Frozen ones, which DeepSpeed leaves out, get none."""
     parameters = dict(module.named_parameters(remove_duplicate=False))
     numbers = {id(parameters[name]): number for number, name in enumerate(saved[NAMES]) if name in parameters}
     group_of = {number: index for index, group in enumerate(saved["param_groups"]) for number in group["params"]}

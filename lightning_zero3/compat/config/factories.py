@@ -36,7 +36,7 @@ class Factory:
         return replace(self, arguments=self.arguments | {str(self.total): int(steps)}, total=None)
 
     def overruling(self, optimizer: Optimizer) -> str | None:
-        """The key by which a scheduler would put another rate in the place of the optimizer's."""
+        """Return the config key with which this scheduler would override the optimizer's rate, if there is one."""
         known, own = inspect.signature(self.made).parameters, [group["lr"] for group in optimizer.param_groups]
         for name in (name for name in _RATES if name in known):
             rate = self.arguments.get(name, known[name].default)
@@ -52,7 +52,7 @@ class Factory:
 
 
 def optimizer_factory(kind: str, given: Mapping[str, Any], offloads: bool) -> tuple[Factory, list[str]]:
-    """The class that DeepSpeed would choose, so that its checkpoints fit; and the keys that have no effect."""
+    """Choose the class that DeepSpeed would, so that its checkpoints fit. Also return the keys that have no effect."""
     name, arguments, idle = kind.lower(), dict(given), []
     if name in _LACKING:
         raise ValueError(
@@ -117,7 +117,7 @@ def _switch(arguments: dict[str, Any], name: str, default: bool) -> bool:
 
 
 def _checked(block: str, made: type, given: Mapping[str, Any], supplied: Iterable[str]) -> dict[str, Any]:
-    """Without those that are "auto" or null, which leaves them at their defaults."""
+    """Validate a block's `params`. Drop those that are "auto" or null, so that they take their defaults."""
     known = {name.lower(): parameter for name, parameter in list(inspect.signature(made).parameters.items())[1:]}
     arguments = {}
     for name, value in given.items():

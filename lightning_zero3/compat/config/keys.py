@@ -1,6 +1,6 @@
 """Every key that a DeepSpeed config may have, and what kind it is. docs/deepspeed.md has the same table.
 
-A key is read, or has no effect, or asks for mathematics that we lack. Any other is taken for a misspelling.
+A key is either read, or has no effect, or asks for something unsupported. Any other is reported as a misspelling.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -13,7 +13,7 @@ from lightning_zero3.compat.config.values import block, number, plain, text, tru
 
 
 def _is_on(value: Any) -> bool:
-    """Some blocks have their `enabled` one level down."""
+    """Whether a value or block turns its feature on. Some blocks have their `enabled` one level down."""
     if isinstance(value, dict):
         return _is_on(value["enabled"]) if "enabled" in value else any(map(_is_on, value.values()))
     return bool(plain(value)) and not values.is_auto(value)
@@ -129,7 +129,7 @@ KEYS: dict[str, Any] = {
 
 @dataclass
 class Sorted:
-    """By their dotted names. A key that is null or "auto" is as good as absent, but for those in `params`."""
+    """A config's keys by dotted name, read or without effect. Null and "auto" count as absent, except in `params`."""
 
     read: dict[str, Any] = field(default_factory=dict)
     idle: list[str] = field(default_factory=list)

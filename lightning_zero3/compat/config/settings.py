@@ -1,4 +1,4 @@
-"""A config as LightningCLI's settings. What has no argument of its own stays in a smaller `config`."""
+"""Converts a config to LightningCLI's settings. Keys that have no argument of their own stay in a smaller `config`."""
 
 from typing import Any
 

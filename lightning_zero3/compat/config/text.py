@@ -51,7 +51,7 @@ def _parse(path: Path) -> object:
 
 
 def _block_of_a_file(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Hjson takes a bare word, such as `True`, for text that runs to the end of the line, over any keys there."""
+    """Build one block, refusing a bare word such as `True`: Hjson reads it, and any keys after it, as one string."""
     block = _without_repeats(pairs)
     for key, value in block.items():
         if isinstance(value, str) and _SWALLOWED_KEY.match(value):
@@ -70,7 +70,7 @@ def _without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 class _Copier:
-    """Holds a dictionary to a file's limits. Its lists may be shared, so its size in memory says nothing."""
+    """Copies a config dictionary under a file's limits on size and depth. Shared lists count each time they appear."""
 
     def __init__(self) -> None:
         self._least_bytes = 0  # That it would take as a file.

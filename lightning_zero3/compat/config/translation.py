@@ -1,4 +1,4 @@
-"""What a config means here. All pure: the Trainer's side comes in as values, and goes out as values."""
+"""Translates a config into our options and the Trainer's settings. Pure: it takes and returns plain values."""
 
 import inspect
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ _FAMILIES = {"fp16": ("16-true", "16-mixed"), "bf16": ("bf16-true", "bf16-mixed"
 
 
 class _Offload:
-    """The keys of one offload block, and the least stage at which DeepSpeed heeds them."""
+    """The keys of one offload block, and the lowest stage at which DeepSpeed uses them."""
 
     def __init__(self, block: str, least_stage: int, *old_names: str) -> None:
         self.device, self.path, self.ratio = (f"{_ZERO}{block}.{name}" for name in ("device", "nvme_path", "ratio"))
@@ -49,7 +49,7 @@ class Translation:
     idle: tuple[str, ...]
 
     def precision(self, trainers: str) -> str:
-        """Lightning's default gives way. So does "-mixed", which with DeepSpeed always meant 16-bit weights."""
+        """Return the precision. The config overrides "32-true", and "-mixed", which DeepSpeed runs as "-true"."""
         for block, family in _FAMILIES.items():
             enabled = self.read.get(f"{block}.enabled")
             if enabled and trainers in (*family, "32-true"):
@@ -60,7 +60,7 @@ class Translation:
         return trainers
 
     def scaling(self, precision: str) -> Scaling | None:
-        """In bf16, a fixed scale of 1 does what DeepSpeed does there: it skips a step that is not finite."""
+        """Return the loss scaling. In bf16 a fixed scale of 1 skips steps that are not finite, as DeepSpeed does."""
         if precision in _FAMILIES["fp16"]:
             return Scaling(
                 **{f.name: self.read[key] for f in fields(Scaling) if (key := f"fp16.{f.name}") in self.read}
@@ -77,7 +77,7 @@ class Translation:
         return limit or trainers
 
     def accumulation(self, trainers: int, world_size: int) -> int:
-        """As in DeepSpeed, the two batch sizes together imply it."""
+        """Return the number of batches to accumulate. As in DeepSpeed, the two batch sizes together imply it."""
         key, steps = _ACCUMULATION, self.read.get(_ACCUMULATION)
         if _TOTAL_BATCH in self.read and _MICRO_BATCH in self.read:
             total, micro = self.read[_TOTAL_BATCH], self.read[_MICRO_BATCH]
@@ -94,7 +94,7 @@ class Translation:
         return steps or trainers
 
     def without_effect(self, precision: str | None) -> list[str]:
-        """At that precision, if it is known."""
+        """Return the keys that have no effect, including those that `precision` makes idle if it is known."""
         idle = list(self.idle)
         for block, names in (("fp16", _FAMILIES["fp16"]), ("bf16", ("bf16-true",))):
             settings = [key for key in self.read if key.startswith(f"{block}.") and key != f"{block}.enabled"]
@@ -119,7 +119,7 @@ class Translation:
 
 
 def translate(config: Mapping[str, Any], arguments: Offloads) -> Translation:
-    """`config` is as `text.read` gives it. `arguments` are the strategy's own for the same options."""
+    """Translate a config from `text.read`. `arguments` are the strategy's own values for the same options."""
     found = keys.sort(config)
     read, idle = found.read, found.idle
     if read.get("fp16.enabled") and read.get("bf16.enabled"):
@@ -142,7 +142,7 @@ def translate(config: Mapping[str, Any], arguments: Offloads) -> Translation:
 
 
 def _options(read: Mapping[str, Any], arguments: Offloads) -> tuple[Offloads, list[str]]:
-    """Our arguments, and the keys that had no part in them."""
+    """Return the strategy's offload arguments, and the config's keys that had no effect on them."""
     tiers, unused, paths = [], list[str](), list[str]()
     for argument, offload in _OFFLOADS.items():
         key, tier, used = _tier(read, offload)
@@ -158,7 +158,7 @@ def _options(read: Mapping[str, Any], arguments: Offloads) -> tuple[Offloads, li
 
 
 def _tier(read: Mapping[str, Any], offload: _Offload) -> tuple[str | None, str, list[str]]:
-    """The key that names the tier, if one does; the tier; and all the keys that it follows from."""
+    """Return the key that names the tier (if any), the tier, and all the keys that determined it."""
     devices = {key: "cpu" for key in offload.old_keys if read.get(key)}
     if offload.device in read:
         devices[offload.device] = read[offload.device]

@@ -15,7 +15,7 @@ _TRUTHS = {"true": True, "false": False}
 
 
 def plain(value: Any) -> Any:
-    """Text that spells a number or a truth becomes one, and `5e8` an integer."""
+    """Convert text that spells a number or a boolean into one, and a whole float such as `5e8` into an integer."""
     if isinstance(value, list):
         return [plain(item) for item in value]
     if isinstance(value, str):

@@ -18,7 +18,7 @@ STEPS = 100  # From a rate of 1e-8 to 1.
 
 
 def search(trainer: Trainer) -> Any:
-    """Return the curve, as Lightning's finder returns it. Collective."""
+    """Run the range test, and return the curve as Lightning's finder does. Collective."""
     assert trainer.model is not None
     finder = LearningRateFinder(num_training_steps=STEPS, update_attr=False)
     module = trainer.lightning_module
@@ -34,7 +34,7 @@ def search(trainer: Trainer) -> Any:
 
 @contextmanager
 def _failing_alone(trainer: Trainer) -> Iterator[None]:
-    """Lightning restores its checkpoint after a failure too. One rank cannot, and trying would hide the cause."""
+    """Raise a rank's failure at once. Lightning would first restore its checkpoint, which needs all ranks."""
     connector, run, failures = checkpoint_connector(trainer), trainer.fit_loop.run, []
     restore = connector.restore
 
@@ -66,7 +66,7 @@ def _ending_at_the_curves_rate(trainer: Trainer) -> Iterator[None]:
 
 
 class _GlobalLoss:
-    """Gives a training step's loss the value of the mean over all ranks and over the step's batches so far."""
+    """A forward hook that replaces the loss's value by its mean over all ranks and the step's batches so far."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._step = trainer, -1

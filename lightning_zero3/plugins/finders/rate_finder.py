@@ -1,4 +1,4 @@
-"""`auto_lr_find`: a range test before the optimizer is built for good.
+"""`auto_lr_find`: runs a learning-rate range test before the final optimizer is built.
 
 The rate reaches the optimizer only through the module's attribute and `configure_optimizers`. So any scheduler
 starts from it, and the fit that follows is a fresh fit at that rate.
@@ -55,14 +55,14 @@ class RateFinder:
         return True
 
     def restore(self, module: LightningModule, found: Mapping[str, float]) -> None:
-        """On resuming, the attribute gets the rate that the first run found."""
+        """Set the module's attribute to the rate that the first run found, when that run is resumed."""
         for name, rate in found.items():
             if self._wish and lightning_hasattr(module, name):
                 _set_rate(module, name, rate)
                 self.found = {name: rate}
 
     def run(self, trainer: Trainer, build_optimizers: Callable[[], None]) -> None:
-        """Set the module's attribute, and leave all else as it was, with no optimizer. Collective."""
+        """Search for a rate, set the module's attribute to it, and undo the search's other effects. Collective."""
         module, self.found = trainer.lightning_module, {}
         name = self._attribute(module)
         rate = lightning_getattr(module, name)
@@ -121,7 +121,7 @@ def _check_optimizer(trainer: Trainer, name: str, build_optimizers: Callable[[],
 
 
 def _warn_of_noise(curve: Any, name: str, rate: float) -> None:
-    """Lightning takes the slope against the rate itself, so the least wobble at a tiny rate beats any real descent."""
+    """Warn if the loss fell most at a far higher rate. Lightning's slope is linear in the rate, so noise can win."""
     losses = torch.tensor(curve.results["loss"][_SKIPPED_POINTS:]).nan_to_num(math.inf)
     if len(losses) > _DECADE_POINTS:
         drops = (losses[:-_DECADE_POINTS] - losses[_DECADE_POINTS:]).nan_to_num(-math.inf)

@@ -1,4 +1,4 @@
-"""Makes a fit after a search equal to a fresh one."""
+"""Undoes a learning-rate search's side effects, so that the fit after it equals a fresh one."""
 
 import sys
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from lightning_zero3.plugins.wrapping import overriding, setting
 
 @contextmanager
 def undoing_a_search(trainer: Trainer, steps: int) -> Iterator[None]:
-    """Lightning's finder restores what a checkpoint holds. This does the rest, and lifts the limits on the epochs."""
+    """Lift the epoch limits for a search, and afterwards restore what Lightning's own checkpoint does not hold."""
     loop, had_data = trainer.fit_loop, trainer.train_dataloader is not None
     drop_train_loaders(trainer)  # Only those that the search asks for are rewound.
     with isolate_rng(), ExitStack() as stack:
@@ -44,7 +44,7 @@ def undoing_a_search(trainer: Trainer, steps: int) -> Iterator[None]:
 
 @contextmanager
 def _resetting_the_module(module: LightningModule) -> Iterator[None]:
-    """Its hooks may freeze, unfreeze or change the mode of a part in a later epoch."""
+    """Restore `requires_grad`, training modes and metrics after the block, since the module's hooks may change them."""
     with ExitStack() as stack:
         for parameter in module.parameters():
             stack.enter_context(setting(parameter, requires_grad=parameter.requires_grad))
@@ -57,7 +57,7 @@ def _resetting_the_module(module: LightningModule) -> Iterator[None]:
 
 @contextmanager
 def _rewinding_loaders(source: Any) -> Iterator[None]:
-    """Give the loaders that outlive the search their state back, and that of their generators."""
+    """Restore the state of the data loaders, and of their generators, after the block."""
     request = source.dataloader
 
     def noting() -> Any:

@@ -1,4 +1,4 @@
-"""What Lightning's own finders need from a strategy that is a `DDPStrategy` even on one device."""
+"""Makes Lightning's own finders work with a strategy that is a `DDPStrategy` even on one device."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -55,7 +55,7 @@ def batch_size_finder_allowed(trainer: Trainer) -> Iterator[None]:
 
 
 def allow_tuner_on_one_device(strategy_class: type[Strategy]) -> None:
-    """`Tuner.scale_batch_size` makes its check before the strategy has seen the Trainer, so the check is wrapped."""
+    """Let `Tuner.scale_batch_size` run on one device. Its check is wrapped, as it runs before any strategy hook."""
     around_tuners_batch_size_check(
         lambda trainer: (
             distributed_only_on_several_devices(trainer)
