@@ -8,7 +8,7 @@ from pathlib import Path
 from lightning_zero3.cli.survey import RATES, noting
 from lightning_zero3.cli.survey.facts import Report, full_report
 from lightning_zero3.cli.text import format_rate, format_rows, print_lines
-from lightning_zero3.storage.tiers import format_bytes
+from lightning_zero3.storage.sizes import format_bytes
 
 _FALLBACK = "not available, so the optimizer uses slower torch operators"
 _LIMITS = ("locked_bytes", "address_space_bytes")

@@ -11,7 +11,8 @@ from lightning_zero3.cli.estimate.timing import Timing, timing_of
 from lightning_zero3.cli.estimate.training import Training
 from lightning_zero3.cli.survey import RATES
 from lightning_zero3.cli.text import format_rate, format_rows
-from lightning_zero3.storage.tiers import Role, Tier, format_bytes
+from lightning_zero3.storage.sizes import format_bytes
+from lightning_zero3.storage.tiers import Role, Tier
 
 Verdict = dict[str, Any]
 

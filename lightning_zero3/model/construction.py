@@ -19,7 +19,8 @@ from lightning_zero3.distributed.channel import Request
 from lightning_zero3.distributed.world import World
 from lightning_zero3.model.validation import why_not_shardable
 from lightning_zero3.storage import host, machine
-from lightning_zero3.storage.tiers import HOST, format_bytes
+from lightning_zero3.storage.sizes import format_bytes
+from lightning_zero3.storage.tiers import HOST
 from lightning_zero3.tensor.layout import Layout
 from lightning_zero3.tensor.sharded import (
     POINTER_COPIES_KEPT,

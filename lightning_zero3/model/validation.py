@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_zero3.distributed.world import World
 from lightning_zero3.storage import machine
-from lightning_zero3.storage.tiers import format_bytes
+from lightning_zero3.storage.sizes import format_bytes
 from lightning_zero3.tensor.layout import is_dense
 from lightning_zero3.tensor.sharded import ShardedTensor
 

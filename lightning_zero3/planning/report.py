@@ -1,7 +1,8 @@
 """The plan, in words."""
 
 from lightning_zero3.shards.allocator import Allocator
-from lightning_zero3.storage.tiers import Role, Tier, format_bytes
+from lightning_zero3.storage.sizes import format_bytes
+from lightning_zero3.storage.tiers import Role, Tier
 from lightning_zero3.storage.volume import Volume
 
 

@@ -7,6 +7,8 @@ from enum import Enum
 
 import torch
 
+from lightning_zero3.storage.sizes import format_bytes
+
 HOST = torch.device("cpu")
 TILE_NUMEL = 1 << 22  # State moves between tiers in pieces of this size, whatever the size of a parameter.
 
@@ -22,13 +24,6 @@ class Role(Enum):
     MASTERS = "masters"
     GRADIENTS = "gradients"
     STATE = "optimizer state"
-
-
-def format_bytes(nbytes: float) -> str:
-    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if nbytes >= size:
-            return f"{nbytes / size:.1f} {unit}"
-    return f"{nbytes:.0f} bytes"
 
 
 class Receipt:

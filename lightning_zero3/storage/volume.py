@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import IO
 
 from lightning_zero3.ops.files import BLOCK_BYTES, PlainQueue, Segment, open_queue
-from lightning_zero3.storage.tiers import format_bytes
+from lightning_zero3.storage.sizes import format_bytes
 
 STRIPE_BYTES = 1 << 20
 _REMEDIES = {

@@ -7,7 +7,7 @@ import pytest
 
 from lightning_zero3.gradients.hooks import GradientHooks
 from lightning_zero3.gradients.reduction import Reducer
-from lightning_zero3.shards.store import ShardStore
+from lightning_zero3.shards.allocator import Allocator
 from tests.support.oracle import CROWDED, DDP, ON_DEVICE, Program, assert_same, observe
 
 
@@ -18,7 +18,7 @@ def _observe_through_collectives(options):
 
     with (
         patch.object(GradientHooks, "__init__", reducing),
-        patch.object(ShardStore, "sees_whole", lambda *_: False),
+        patch.object(Allocator, "sees_whole", lambda *_: False),
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("error", ".*stream does not match.*")

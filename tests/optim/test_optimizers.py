@@ -102,11 +102,16 @@ def test_small_updates_survive_edits_and_later_fits(ranks):
 
 def _kinds_of_state(name):
     model, fused_steps = Optimized(OPTIMIZERS[name]), []
+
+    def counting(fused, real=FusedStep.step):
+        fused_steps.append(slots := real(fused))
+        return slots
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(FusedStep, "_update", lambda *args, real=FusedStep._update: fused_steps.append(real(*args)))
+        patch.setattr(FusedStep, "step", counting)
         (trainer := make_trainer({}, max_epochs=1)).fit(model)
     state = trainer.optimizers[0].state[model.net[0].weight]
-    return len(fused_steps), {isinstance(value, ShardedTensor) for value in state.values() if value.ndim}
+    return sum(map(bool, fused_steps)), {isinstance(value, ShardedTensor) for value in state.values() if value.ndim}
 
 
 @pytest.mark.parametrize(
