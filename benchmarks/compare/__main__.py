@@ -6,18 +6,17 @@ Commands joined by `+` run in turn and pay for importing torch once:
 """
 
 import argparse
-import json
 import sys
 from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
-from benchmarks.compare import prepare, report
-from benchmarks.compare.jobs import CLIP, ROWS, SEQUENCE_TOKENS, SIZES, Job, Phase
+from benchmarks.compare import package, phases, prepare, report
+from benchmarks.compare.jobs import CLIP, ROWS, SIZES, Job, bytes_of
+from benchmarks.compare.phases import read_clip, read_option, read_phase
 from benchmarks.compare.running import Runner
 
-_PHASE_HELP = "tokens in a batch, and any settings of its own: 4096[,steps=3][,warm_up=1][,clip=off][,hold=8GB]"
+_ROOT = Path(__file__).resolve().parents[2]
 _ROUTES = [row for row in ROWS if row.startswith("route-")]
 
 
@@ -58,10 +57,11 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--precision", choices=["bf16-true", "bf16-mixed", "32-true"], default="bf16-true")
     run.add_argument("--compile", action="store_true", help="each layer, with torch.compile")
     run.add_argument("--trace", metavar="FOLDER", help="for a profile of one more step after each phase")
+    run.add_argument("--card", type=bytes_of, metavar="SIZE", help="the most that torch may take of the GPU, as 24GB")
 
     check = commands.add_parser("check", help="compare our masters with those of torch's AdamW")
     _add_work(check, rows=_ROUTES, steps=2, clips=[CLIP, None], learning_rate=1e-4)
-    check.set_defaults(precision="bf16-true", trace=None, compile=False)
+    check.set_defaults(precision="bf16-true", trace=None, compile=False, card=None)
 
     table = commands.add_parser("report", help="print the tables of any records")
     table.add_argument("files", nargs="*", type=Path, help="to merge; by default, that of --records")
@@ -76,27 +76,40 @@ def _add_work(
     add = parser.add_argument
     add("--rows", nargs="+", choices=ROWS, default=rows, metavar="ROW", help=", ".join(ROWS))
     add("--size", choices=SIZES, default="1.1B")
-    add("--tokens", nargs="+", default=["4096"], metavar="PHASE", help=_PHASE_HELP)
+    add("--tokens", nargs="+", default=["4096"], metavar="PHASE", help=phases.HELP)
     add("--steps", type=int, default=steps, help="timed, in each phase")
     add("--warm-up", type=int, default=3, help="steps before those")
-    add("--clip", nargs="+", type=_clip, default=clips, help="limits of the gradients' norm, or off; a process each")
+    add("--clip", nargs="+", type=read_clip, default=clips, help="limits of the norm, or off; a process each")
     add("--accumulation", type=int, default=1, help="batches in a step")
     add("--learning-rate", type=float, default=learning_rate)
-    add("--zero3", nargs="+", type=_option, default=[], metavar="NAME=VALUE", help="arguments of Zero3Strategy")
-    add("--deepspeed", nargs="+", type=_option, default=[], metavar="NAME=VALUE", help="keys of zero_optimization")
+    add("--zero3", nargs="+", type=read_option, default=[], metavar="NAME=VALUE", help="arguments of Zero3Strategy")
+    add("--deepspeed", nargs="+", type=read_option, default=[], metavar="NAME=VALUE", help="keys of zero_optimization")
     add("--device", choices=["auto", "cuda", "cpu"], default="auto")
     add("--timeout", type=float, default=600, help="seconds for each process")
+    add("--package", default=package.first_on_python_path(), metavar="FOLDER", help="that holds lightning_zero3")
+    add("--label", help="shown beside the rows; by default, the name of --package beside ours")
 
 
 def _jobs(command: argparse.Namespace) -> list[Job]:
     check = command.command == "check"
-    if check and (len(command.tokens) > 1 or any(ROWS[row][0] != "zero3" for row in command.rows)):
-        raise ValueError("`check` takes one phase, and only rows of this strategy.")
+    size, counts = SIZES[command.size], {"warm_up": command.warm_up, "steps": command.steps}
+    by_clip = [tuple(read_phase(t, size, counts | {"clip": clip}) for t in command.tokens) for clip in command.clip]
+    first, *later = by_clip[0]
+    if first.generate:
+        raise ValueError("`generate` runs after training steps, so it cannot be the first phase.")
+    if check and (later or size.masked or any(ROWS[row][0] != "zero3" for row in command.rows)):
+        raise ValueError("`check` takes one phase, a Llama, and only rows of this strategy.")
+    if command.card is not None and (command.device == "cpu" or not command.card):
+        raise ValueError("`--card` needs a GPU, and a size above 0.")
+    folder = Path(command.package).resolve() if command.package else None
+    if folder and not package.is_in(folder):
+        raise ValueError(f"`--package` must be a folder with {package.NAME} in it, but {folder} has none.")
+    copy_name = folder.name if folder and folder != _ROOT else None
     return [
         Job(
             row=row,
             size=command.size,
-            phases=tuple(_phase(text, command, clip) for text in command.tokens),
+            phases=its_phases,
             # In bf16-true, plain AdamW has no masters, and so does other mathematics.
             precision="bf16-mixed" if (row, command.precision) == ("plain", "bf16-true") else command.precision,
             accumulation=command.accumulation,
@@ -107,31 +120,13 @@ def _jobs(command: argparse.Namespace) -> list[Job]:
             trace=command.trace,
             check=check,
             compile_layers=command.compile,
+            card_bytes=command.card,
+            package=folder and str(folder),
+            label=command.label or (copy_name if ROWS[row][0] == "zero3" else None),
         )
-        for clip in command.clip
+        for its_phases in by_clip
         for row in command.rows
     ]
-
-
-def _phase(text: str, command: argparse.Namespace, clip: float | None) -> Phase:
-    tokens, *own = text.split(",")
-    settings = {"warm_up": command.warm_up, "steps": command.steps, "clip": clip} | dict(map(_option, own))
-    phase = Phase(int(tokens), **settings | {"clip": _clip(settings["clip"])})
-    if min(phase.tokens, phase.steps, phase.warm_up + 1) < 1 or phase.tokens % min(phase.tokens, SEQUENCE_TOKENS):
-        raise ValueError(f"The phase {text!r} needs a timed step, and whole sequences of up to {SEQUENCE_TOKENS}.")
-    return phase
-
-
-def _clip(limit: str | float | None) -> float | None:
-    return None if limit in ("off", None) else float(limit) or None
-
-
-def _option(text: str) -> tuple[str, Any]:
-    name, value = text.split("=", 1)
-    try:
-        return name, json.loads(value)
-    except json.JSONDecodeError:
-        return name, value
 
 
 if __name__ == "__main__":

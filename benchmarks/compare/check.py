@@ -38,7 +38,7 @@ def train(job: Job, recorder: Recorder) -> None:
     workload.fit(_Checked(job, recorder), zero3.strategy_for(job))
 
 
-class _Checked(zero3.Llama):
+class _Checked(zero3.LanguageModel):
     def __init__(self, job: Job, recorder: Recorder) -> None:
         super().__init__(job, recorder)
         self._weights_by_step: list[list[Tensor]] = []

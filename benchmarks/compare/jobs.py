@@ -1,7 +1,11 @@
 """What can be run. Nothing here imports torch, so the runner stays small beside a row that fills the memory."""
 
+import random
+import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+SEQUENCE_TOKENS = 2048
 
 
 class Size(NamedTuple):
@@ -12,6 +16,8 @@ class Size(NamedTuple):
     heads: int
     key_value_heads: int
     checkpointing: bool
+    masked: bool = False  # BERT's masked language model, in the place of a Llama.
+    sequence_tokens: int = SEQUENCE_TOKENS
 
 
 SIZES = {
@@ -19,18 +25,21 @@ SIZES = {
     "1.1B": Size(32_000, 2048, 5632, 22, 32, 4, checkpointing=False),
     "6.7B": Size(32_000, 4096, 11008, 32, 32, 32, checkpointing=True),
     "13B": Size(32_000, 5120, 13824, 40, 40, 40, checkpointing=True),
+    "bert-tiny": Size(256, 32, 64, 2, 4, 4, checkpointing=False, masked=True, sequence_tokens=16),
+    "bert-large": Size(30_522, 1024, 4096, 24, 16, 16, checkpointing=False, masked=True, sequence_tokens=128),
 }
-SEQUENCE_TOKENS = 2048
 CLIP = 0.01  # Far below the norms of these models, so that every step clips. At 1.0 some steps would not.
 
 _OFFLOADED = {"offload_parameters": "cpu", "offload_optimizer": "cpu"}
 ROWS: dict[str, tuple[str, dict[str, Any]]] = {  # The module in `systems`, and the arguments of `Zero3Strategy`.
     "floor": ("plain", {}),
     "plain": ("plain", {}),
+    "ddp": ("plain", {}),
     "reference": ("plain", {}),
     "zero3_offload": ("zero3", {}),
     "zero3-12GB": ("zero3", {"device_memory": "12GB"}),
     "zero3-cpu": ("zero3", _OFFLOADED),
+    "zero3-bf16-sums": ("zero3", {"gradient_dtype": "bfloat16"}),
     "route-gpu": ("zero3", {"offload_parameters": "none", "offload_optimizer": "none"}),
     "route-cpu": ("zero3", _OFFLOADED | {"update_route": "cpu"}),
     "route-streamed": ("zero3", _OFFLOADED | {"update_route": "streamed"}),
@@ -41,15 +50,29 @@ ROWS: dict[str, tuple[str, dict[str, Any]]] = {  # The module in `systems`, and 
 }
 
 
+def bytes_of(size: str | int) -> int:
+    match = re.fullmatch(r"([\d.]+(?:e\d+)?) ?(?:([kmgt])(i?))?b?", str(size).lower())
+    if match is None:
+        raise ValueError(f"{size!r} is not a number of bytes, or a size such as 24GB or 1.5GiB.")
+    return round(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+
+
 @dataclass(frozen=True)
 class Phase:
-    """Steps on one batch. Each phase of a job has its own warm-up and its own record."""
+    """Steps on one batch or on batches that vary, or calls of `generate`. Each has its own warm-up and record."""
 
-    tokens: int  # In one batch.
-    warm_up: int
-    steps: int
+    tokens: int  # In one batch, in the smallest batch, or in the prompt.
+    warm_up: int  # Steps, or the new tokens of one call.
+    steps: int  # Or calls.
     clip: float | None  # The limit of the gradients' norm.
     hold: str | None = None  # Device memory that another tensor takes as the phase begins: "20GB", or "80%" of free.
+    most_tokens: int | None = None  # If set, batches vary from `tokens` up to this.
+    validate: int | None = None  # Timed steps from one validation to the next.
+    generate: int | None = None  # New tokens in each call.
+
+    @property
+    def kind(self) -> str:
+        return "generation" if self.generate else "varying" if self.most_tokens else "timing"
 
 
 @dataclass(frozen=True)
@@ -68,6 +91,9 @@ class Job:
     trace: str | None = None  # A folder.
     check: bool = False
     compile_layers: bool = False
+    card_bytes: int | None = None  # The most that torch may take of the GPU.
+    package: str | None = None  # The folder that holds `lightning_zero3`, if it is not to be found as usual.
+    label: str | None = None
 
     @property
     def family(self) -> str:
@@ -78,8 +104,30 @@ class Job:
         """After each phase. The first lets the profiler settle, so that the second is as any other step."""
         return 2 if self.trace else 0
 
+    def tokens_by_step(self, phase: Phase) -> list[int]:
+        """In a batch of each of the phase's training steps: the warm-up, the timed steps and the traced ones."""
+        steps = 0 if phase.generate else phase.warm_up + phase.steps + self.traced_steps
+        draw, length = random.Random(0), SIZES[self.size].sequence_tokens
+        drawn = [draw.randint(phase.tokens, phase.most_tokens or phase.tokens) for _ in range(steps)]
+        return [tokens if tokens < length else round(tokens / length) * length for tokens in drawn]
+
+    def title(self, index: int) -> str:
+        phase = self.phases[index]
+        tokens = f"{phase.tokens}-{phase.most_tokens}" if phase.most_tokens else phase.tokens
+        parts = [
+            self.row,
+            self.label,
+            *(f"{name}={value}" for name, value in self.options.items()),
+            self.card_bytes and f"{self.card_bytes / 1e9:g} GB card",
+            self.size,
+            f"generate={phase.generate}" if phase.generate else f"{tokens} tokens",
+            self.accumulation > 1 and f"{self.accumulation} batches a step",
+        ]
+        return ", ".join(filter(None, parts))
+
     def describe(self, index: int) -> dict[str, Any]:
         """The part of a phase's record that is known before it runs."""
+        phase = self.phases[index]
         return {
             "row": self.row,
             "options": self.options | ({"compile": True} if self.compile_layers else {}),
@@ -87,10 +135,10 @@ class Job:
             "precision": self.precision,
             "accumulation": self.accumulation,
             "learning_rate": self.learning_rate,
-            "kind": "check" if self.check else "timing",
-            **vars(self.phases[index]),
-            "earlier": [
-                vars(phase) | {"steps_in_all": phase.warm_up + phase.steps + self.traced_steps}
-                for phase in self.phases[:index]
-            ],
+            "card_limit_bytes": self.card_bytes,
+            "label": self.label,
+            "kind": "check" if self.check else phase.kind,
+            **vars(phase),
+            "tokens_by_step": self.tokens_by_step(phase)[: phase.warm_up + phase.steps] if phase.most_tokens else None,
+            "earlier": [vars(each) | {"steps_in_all": len(self.tokens_by_step(each))} for each in self.phases[:index]],
         }

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from benchmarks.compare import package
 from benchmarks.compare.jobs import Job
 from benchmarks.compare.recorder import Recorder, leave
 from benchmarks.compare.running import CANNOT_FORK
@@ -42,9 +43,22 @@ def main(job: Job, connection: Connection) -> None:
             leave(CANNOT_FORK)
         recorder.fail(error)
     try:
+        if job.card_bytes:
+            limit_card(job.card_bytes)
+        if job.family == "zero3":
+            if job.package:
+                package.import_from(job.package)
+            send({"package": package.describe()})
         import_module("benchmarks.compare." + ("check" if job.check else f"systems.{job.family}")).train(job, recorder)
     except Exception as error:
         recorder.fail(error)
+
+
+def limit_card(nbytes: int) -> None:
+    total_bytes = torch.cuda.get_device_properties(0).total_memory
+    if nbytes > total_bytes:
+        raise ValueError(f"`--card` asks for {nbytes / 1e9:.1f} GB, but the GPU has {total_bytes / 1e9:.1f}.")
+    torch.cuda.set_per_process_memory_fraction(nbytes / total_bytes, 0)
 
 
 def _machine(job: Job) -> dict[str, Any]:

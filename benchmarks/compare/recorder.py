@@ -13,16 +13,18 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
-from torch.profiler import ProfilerActivity
+from torch import Tensor, nn
 
-from benchmarks.compare.jobs import Job, Phase
-from lightning_zero3.engine.options import read_size
+from benchmarks.compare.generation import generate
+from benchmarks.compare.jobs import Job, Phase, bytes_of
+from benchmarks.compare.tracing import Trace
+
+_TRACED_TOKENS = 4
 
 
 class _Start:
@@ -53,8 +55,8 @@ class Recorder:
         self._hold()
         self._fit_began_s = time.perf_counter()
 
-    def step_begins(self) -> None:
-        """Does not return once the last phase is over."""
+    def step_begins(self, model: nn.Module) -> None:
+        """Runs any phases of generation that are due. Does not return once the last phase is over."""
         done = len(self._starts)
         self._starts.append(_Start(self._on_gpu))
         if done == 0 and self._index == 0:
@@ -68,7 +70,7 @@ class Recorder:
         if extra >= 0 and self._job.trace:
             self._trace(extra)
         if extra == self._job.traced_steps:
-            self._next_phase()
+            self._next_phase(model)
 
     def add_loss(self, loss: Tensor) -> None:
         self._losses.append(loss.detach())
@@ -77,11 +79,28 @@ class Recorder:
         """The gradients' norm before clipping, as the system took it for its own use."""
         self._norms.append(norm)
 
+    def add_validation_loss(self, loss: Tensor) -> None:
+        self._validation_losses.append(loss.detach())
+
     def fail(self, exception: BaseException) -> NoReturn:
         traceback.print_exception(exception)
-        where = f"in step {len(self._starts)}" if self._starts else "before the first step"
-        self._send({"status": "failed", "error": f"{where}, {type(exception).__name__}: {exception}"})
+        step = len(self._starts)
+        where = "in `generate`" if self.phase.generate else f"in step {step}" if step else "before the first step"
+        failure = {
+            "status": "out of memory" if _is_out_of_memory(exception) else "failed",
+            "error": f"{where}, {type(exception).__name__}: {exception}",
+            "failed_step": step,  # Of its phase, from 1, warm-up included.
+            "host_clock_s": self._host_clock_s(),
+        }
+        with suppress(Exception):  # The failure may have left the GPU or the system in no state to answer.
+            failure |= {} if self._job.check else self._memory()
+        self._send(failure)
         leave(1)
+
+    @property
+    def validates_after_step(self) -> bool:
+        phase, timed = self.phase, len(self._starts) - self.phase.warm_up
+        return phase.validate is not None and 0 < timed <= phase.steps and timed % phase.validate == 0
 
     @property
     def phase(self) -> Phase:
@@ -90,10 +109,11 @@ class Recorder:
     def _forget_phase(self) -> None:
         self._starts: list[_Start] = []
         self._losses: list[Tensor] = []
+        self._validation_losses: list[Tensor] = []
         self._norms: list[Tensor | float] = []
         self._peaks: dict[str, int] = {}
 
-    def _next_phase(self) -> None:
+    def _next_phase(self, model: nn.Module) -> None:
         self._index += 1
         if self._index == len(self._job.phases):
             leave(0)
@@ -101,7 +121,24 @@ class Recorder:
         if self._on_gpu:
             torch.cuda.reset_peak_memory_stats()
         self._hold()
-        self.step_begins()
+        if self.phase.generate:
+            self._generate(model)
+            self._next_phase(model)
+        else:
+            self.step_begins(model)
+
+    def _generate(self, model: nn.Module) -> None:
+        job, phase = self._job, self.phase
+        if phase.warm_up:
+            generate(job, phase, model, phase.warm_up)
+        token_s, tokens = zip(*(generate(job, phase, model, phase.generate) for _ in range(phase.steps)), strict=True)
+        self._send({"status": "ok", "token_s": token_s, "generated": tokens[0], **self._memory()})
+        if job.trace:
+            trace = Trace(job, self._index)
+            generate(job, phase, model, 1)
+            trace.begin()
+            generate(job, phase, model, _TRACED_TOKENS)
+            trace.end()
 
     def _hold(self) -> None:
         amount = self.phase.hold
@@ -111,7 +148,7 @@ class Recorder:
             torch.cuda.empty_cache()
             nbytes = int(torch.cuda.mem_get_info()[0] * float(amount[:-1]) / 100)
         else:
-            nbytes = read_size("hold", amount)
+            nbytes = bytes_of(amount)
         self._held.append(torch.empty(nbytes, dtype=torch.uint8, device=self._job.device))
 
     def _read_device_peaks(self) -> None:
@@ -124,17 +161,27 @@ class Recorder:
 
     def _record(self) -> dict[str, Any]:
         self._starts[-1].wait()
-        self._read_device_peaks()
         seconds = [start.seconds_to(end) for start, end in pairwise(self._starts)]
         losses, batches = [float(loss) for loss in self._losses], self._job.accumulation
         return {
             "status": "ok",
             "warm_up_s": seconds[: self.phase.warm_up],
             "step_s": seconds[self.phase.warm_up :],
-            "host_clock_s": [end.host_s - start.host_s for start, end in pairwise(self._starts)],
+            "total_s": sum(seconds[self.phase.warm_up :]),
+            "host_clock_s": self._host_clock_s(),
             "start_up_s": self._setup_s + seconds[0] if self._index == 0 else None,
             "losses": [statistics.fmean(losses[at : at + batches]) for at in range(0, len(losses), batches)],
             "norms": [float(norm) for norm in self._norms],
+            "validation_losses": [float(loss) for loss in self._validation_losses],
+            **self._memory(),
+        }
+
+    def _host_clock_s(self) -> list[float]:
+        return [end.host_s - start.host_s for start, end in pairwise(self._starts)]
+
+    def _memory(self) -> dict[str, Any]:
+        self._read_device_peaks()
+        return {
             "host_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
             "held_bytes": sum(tensor.nbytes for tensor in self._held),
             **self._peaks,
@@ -142,22 +189,20 @@ class Recorder:
         }
 
     def _trace(self, extra: int) -> None:
-        job = self._job
         if extra == 0:
-            self._profiler = torch.profiler.profile(
-                activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * self._on_gpu],
-                schedule=torch.profiler.schedule(wait=0, warmup=1, active=1),
-                # Updates run on threads of their own, whose ranges are otherwise left out.
-                experimental_config=torch.profiler._ExperimentalConfig(profile_all_threads=True),
-            )
-            self._profiler.start()
-        elif extra < job.traced_steps:
-            self._profiler.step()
+            self._open_trace = Trace(self._job, self._index)
+        elif extra < self._job.traced_steps:
+            self._open_trace.begin()
         else:
-            self._profiler.stop()
-            path = Path(job.trace, f"{job.row}-{job.size}-{self.phase.tokens}-{os.getpid()}-{self._index}.json.gz")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._profiler.export_chrome_trace(str(path))
+            self._open_trace.end()
+
+
+def _is_out_of_memory(exception: BaseException | None) -> bool:
+    """By the text too: CUDA's libraries and torch's allocator for the host raise a plain `RuntimeError`."""
+    if exception is None:
+        return False
+    says_so = any(words in str(exception) for words in ("out of memory", "ALLOC_FAILED", "can't allocate memory"))
+    return says_so or isinstance(exception, torch.OutOfMemoryError | MemoryError) or _is_out_of_memory(exception.__cause__)
 
 
 def leave(status: int) -> NoReturn:

@@ -12,12 +12,17 @@ from benchmarks.compare.jobs import ROWS
 
 Record = dict[str, Any]
 
-_FOR_FLOOR = ("size", "tokens", "precision", "accumulation")
+_FOR_FLOOR = ("size", "tokens", "precision", "accumulation", "tokens_by_step", "validate", "generate")
 _FOR_TIMES = (*_FOR_FLOOR, "clip")
 _FOR_LOSSES = (*_FOR_TIMES, "learning_rate")
+_TIME_HEADS = {
+    "timing": "Seconds a step, median (range)",
+    "varying": "Seconds in all",
+    "generation": "Seconds a token, median (range)",
+}
 _TIMING_HEADS = (
-    *("Row", "Seconds a step, median (range)", "Times the floor", "Times plain", "Times Reflow's speed", "Start-up s"),
-    *("Host GB", "GPU GB, allocated / in use", "Steps clipped", "Loss, first to last", "Largest loss gap", "Machine"),
+    *("Times the floor", "Times DDP", "Times plain", "Times Reflow's speed", "Host GB", "GPU GB, allocated / in use"),
+    *("Start-up s", "Steps clipped", "Loss, first to last", "Largest loss gap", "Machine"),
 )
 _CHECK_HEADS = (
     *("Row", "Work", "Verdict", "Steps clipped", "Error", "Worst tensor", "Worst element", "Stale share"),
@@ -34,10 +39,10 @@ def read(paths: Iterable[Path]) -> list[Record]:
 def markdown(records: list[Record], against: Sequence[str]) -> str:
     """Losses are compared with those of the first row in `against` that did the same steps."""
     machines = {boot: str(n) for n, boot in enumerate(dict.fromkeys(record["boot_id"] for record in records), 1)}
-    timings, parts = [record for record in records if record["kind"] == "timing"], []
+    timings, parts = [record for record in records if record["kind"] in _TIME_HEADS], []
     for work, group in _by_work(timings).items():
         rows = [(_timing_cells(record, timings, against), machines[record["boot_id"]]) for record in group]
-        parts += [f"### {work}", _table(_TIMING_HEADS, rows)]
+        parts += [f"### {work}", _table(("Row", _TIME_HEADS[group[0]["kind"]], *_TIMING_HEADS), rows)]
     if checks := [record for record in records if record["kind"] == "check"]:
         rows = [(_check_cells(record), machines[record["boot_id"]]) for record in checks]
         parts += ["### Masters against torch's AdamW", _table(_CHECK_HEADS, rows)]
@@ -80,17 +85,32 @@ def _by_work(records: list[Record]) -> dict[str, list[Record]]:
 
 
 def _work(record: Record) -> str:
+    if record["kind"] == "generation":
+        return f"{record['size']}, generating {record['generate']} tokens after {record['tokens']}, {record['precision']}"
     batches = f"{record['accumulation']} batches of " if record["accumulation"] > 1 else ""
+    steps = f"{record['steps']} steps of " if record["kind"] == "varying" else ""
     clipping = f"clipping at {record['clip']:g}" if record["clip"] else "no clipping"
-    return f"{record['size']}, {batches}{record['tokens']:,} tokens, {record['precision']}, {clipping}"
+    validation = f", validation every {record['validate']} steps" if record.get("validate") else ""
+    return f"{record['size']}, {steps}{batches}{_tokens(record)} tokens, {record['precision']}, {clipping}{validation}"
+
+
+def _tokens(phase: dict[str, Any]) -> str:
+    if phase.get("generate"):
+        return "generating"
+    return f"{phase['tokens']:,}" + (f" to {phase['most_tokens']:,}" if phase.get("most_tokens") else "")
 
 
 def _label(record: Record) -> str:
-    notes = [f"{name}={value}" for name, value in record["options"].items()]
+    notes = [record["label"]] if record.get("label") else []
+    notes += [f"{name}={value}" for name, value in record["options"].items()]
+    if record.get("card_limit_bytes"):
+        notes.append(f"{record['card_limit_bytes'] / 1e9:g} GB card")
     if record["earlier"]:
-        notes.append("after " + " and ".join(f"{phase['tokens']:,}" for phase in record["earlier"]))
+        notes.append("after " + " and ".join(map(_tokens, record["earlier"])))
     if record.get("held_bytes"):
         notes.append(f"{_gb(record['held_bytes'])} GB held")
+    if "package" in record and not record["package"]["native"]:
+        notes.append("without the compiled kernels")
     return record["row"] + (f" ({', '.join(notes)})" if notes else "")
 
 
@@ -103,22 +123,34 @@ def _short_labels(group: list[Record]) -> list[str]:
 def _timing_cells(record: Record, records: list[Record], against: Sequence[str]) -> list[str]:
     if not _ran(record):
         return [_label(record), _failure(record)]
-    seconds, losses, start_up_s = _seconds(record), record["losses"], record["start_up_s"]
+    seconds = _seconds(record)
     floor = _baseline(record, records, "floor", _FOR_FLOOR)
-    reflow = _baseline(record, records, "deepspeed-reflow", _FOR_TIMES)
-    return [
+    ddp, plain, reflow = (_baseline(record, records, row, _FOR_TIMES) for row in ("ddp", "plain", "deepspeed-reflow"))
+    cells = [
         _label(record),
-        f"{seconds:.3f} ({min(record['step_s']):.3f} to {max(record['step_s']):.3f})",
-        _ratio(record, floor, lambda theirs: seconds / theirs),
-        _ratio(record, _baseline(record, records, "plain", _FOR_TIMES), lambda theirs: seconds / theirs),
+        _time(record),
+        *(_ratio(record, baseline, lambda theirs: seconds / theirs) for baseline in (floor, ddp, plain)),
         _ratio(record, reflow, lambda theirs: theirs / seconds),
-        "" if start_up_s is None else f"{start_up_s:.1f}" + (", with compiling" if record.get("compiled") else ""),
         _gb(record["host_bytes"]),
         f"{_gb(record['allocated_bytes'])} / {_gb(record['card_bytes'])}" if "card_bytes" in record else "",
+    ]
+    if record["kind"] == "generation":
+        return cells
+    losses, start_up_s = record["losses"], record["start_up_s"]
+    return [
+        *cells,
+        "" if start_up_s is None else f"{start_up_s:.1f}" + (", with compiling" if record.get("compiled") else ""),
         _clipped(record),
         f"{losses[0]:.4f} to {losses[-1]:.4f}",
         _loss_gap(record, records, against),
     ]
+
+
+def _time(record: Record) -> str:
+    if record["kind"] == "varying":
+        return f"{_seconds(record):.2f}, all steps ran"
+    times, digits = (record["token_s"], 4) if record["kind"] == "generation" else (record["step_s"], 3)
+    return f"{_seconds(record):.{digits}f} ({min(times):.{digits}f} to {max(times):.{digits}f})"
 
 
 def _check_cells(record: Record) -> list[str]:
@@ -135,9 +167,10 @@ def _baseline(record: Record, records: list[Record], row: str, same: Sequence[st
     """The latest run of `row` on the same work: on the same machine, and as the row is defined, if there is one."""
 
     def closeness(other: Record) -> tuple[bool, bool, str]:
-        return other["boot_id"] == record["boot_id"], not (other["options"] or other["held_bytes"]), other["time"]
+        is_changed = other["options"] or other["held_bytes"] or other.get("card_limit_bytes")
+        return other["boot_id"] == record["boot_id"], not is_changed, other["time"]
 
-    found = [o for o in records if o["row"] == row and _ran(o) and all(o[key] == record[key] for key in same)]
+    found = [o for o in records if o["row"] == row and _ran(o) and all(o.get(key) == record.get(key) for key in same)]
     return max(found, key=closeness, default=None)
 
 
@@ -148,8 +181,8 @@ def _ratio(record: Record, baseline: Record | None, of: Callable[[float], float]
 
 
 def _loss_gap(record: Record, records: list[Record], against: Sequence[str]) -> str:
-    def history(of: Record) -> list[tuple[int, int, float | None]]:
-        return [(phase["tokens"], phase["steps_in_all"], phase["clip"]) for phase in of["earlier"]]
+    def history(of: Record) -> list[tuple[str, int, float | None]]:
+        return [(_tokens(phase), phase["steps_in_all"], phase["clip"]) for phase in of["earlier"]]
 
     alike = [other for other in records if history(other) == history(record)]
     baseline = next(filter(None, (_baseline(record, alike, row, _FOR_LOSSES) for row in against)), None)
@@ -197,7 +230,9 @@ def _ran(record: Record) -> bool:
 
 
 def _seconds(record: Record) -> float:
-    return statistics.median(record["step_s"])
+    if record["kind"] == "varying":
+        return record["total_s"]
+    return statistics.median(record["token_s" if record["kind"] == "generation" else "step_s"])
 
 
 def _gb(nbytes: int) -> str:

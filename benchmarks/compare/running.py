@@ -19,7 +19,8 @@ import psutil
 from benchmarks.compare.jobs import Job
 
 CANNOT_FORK = 75  # The exit status of a process whose parent had started CUDA.
-_PRELOADED = ["benchmarks.compare.process", "benchmarks.compare.check"]  # With torch, Lightning and transformers.
+# With torch, Lightning and transformers, but not `lightning_zero3`, of which each job may run another copy.
+_PRELOADED = ["benchmarks.compare.process", "benchmarks.compare.systems.plain"]
 _LEAST_FREE_BYTES = 300e6  # With less, and no swap, a machine can thrash for minutes before its kernel kills anything.
 _POLL_S = 0.1
 
@@ -39,12 +40,12 @@ class Runner:
             if "status" not in message:
                 known |= message
             elif message["status"] == "ok":
-                self._write(job.describe(done) | known | message)
+                self._write(job, done, known | message)
                 done, passed = done + 1, passed and message.get("check", {}).get("passed", True)
             else:
                 failure = failure or message
         for index in range(done, len(job.phases)):
-            self._write(job.describe(index) | known | (failure or {"status": "failed", "error": "it ended early"}))
+            self._write(job, index, known | (failure or {"status": "failed", "error": "it ended early"}))
             failure = {"status": "not run", "error": "an earlier phase did not end"}
         return passed and failure is None
 
@@ -66,18 +67,35 @@ class Runner:
             hint = ", as when host memory runs out" if process.exitcode == -signal.SIGKILL else ""
             yield {"status": "failed", "error": f"the process ended with status {process.exitcode}{hint}"}
 
-    def _write(self, record: dict[str, Any]) -> None:
+    def _write(self, job: Job, index: int, result: dict[str, Any]) -> None:
+        record = job.describe(index) | result
         record["time"] = datetime.now(timezone.utc).isoformat(timespec="seconds")
         self._records.parent.mkdir(parents=True, exist_ok=True)
         with self._records.open("a") as file:
             file.write(json.dumps(record) + "\n")
-        if record["status"] != "ok":
-            outcome = f"{record['status']}: {record['error'][:300]}"
-        elif check := record.get("check"):
-            outcome = f"{'passed' if check['passed'] else 'FAILED'}, with an error of {check['pinned']['error']:.1e}"
-        else:
-            outcome = f"{statistics.median(record['step_s']):.3f} s a step"
-        print(f"{record['time']} {record['row']}, {record['size']}, {record['tokens']} tokens: {outcome}", flush=True)
+        print(f"{record['time']} {job.title(index)}: {_outcome(record)}", flush=True)
+
+
+def _outcome(record: dict[str, Any]) -> str:
+    if record["status"] != "ok":
+        return f"{record['status']}: {' '.join(record['error'].split())[:300]}"
+    if check := record.get("check"):
+        return f"{'passed' if check['passed'] else 'FAILED'}, with an error of {check['pinned']['error']:.1e}"
+    if record["kind"] == "generation":
+        parts = [f"{statistics.median(record['token_s']):.4f} s a token"]
+    elif record["kind"] == "varying":
+        parts = [f"all {record['steps']} steps ran, in {record['total_s']:.2f} s"]
+    else:
+        seconds = record["step_s"]
+        parts = [f"{statistics.median(seconds):.3f} s a step ({min(seconds):.3f} to {max(seconds):.3f})"]
+    if record.get("start_up_s"):
+        parts.append(f"start-up {record['start_up_s']:.1f} s")
+    if "allocated_bytes" in record:
+        parts.append(f"GPU {record['allocated_bytes'] / 1e9:.1f} GB")
+    parts.append(f"host {record['host_bytes'] / 1e9:.1f} GB")
+    if "package" in record and not record["package"]["native"]:
+        parts.append("WITHOUT the compiled kernels")
+    return ", ".join(parts)
 
 
 def _watch(process: BaseProcess, receiver: Connection, timeout_s: float) -> Iterator[dict[str, Any]]:
@@ -90,7 +108,7 @@ def _watch(process: BaseProcess, receiver: Connection, timeout_s: float) -> Iter
                 process.join(max(deadline_s - time.monotonic(), 1))
                 return
         elif psutil.virtual_memory().available < _LEAST_FREE_BYTES:
-            yield {"status": "failed", "error": "host memory ran out"}
+            yield {"status": "out of memory", "error": "host memory ran out"}
             return
         elif time.monotonic() > deadline_s:
             with suppress(ProcessLookupError):

@@ -1,5 +1,6 @@
 """The work that every system gets: the same model, initial weights, batches and AdamW."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,31 +9,40 @@ import lightning as L
 import torch
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import Tensor, nn
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import BertConfig, BertForMaskedLM, LlamaConfig, LlamaForCausalLM
 
-from benchmarks.compare.jobs import SEQUENCE_TOKENS, SIZES, Job
+from benchmarks.compare.jobs import SIZES, Job, Phase
 from benchmarks.compare.recorder import Recorder
+
+_MASK_TOKEN = 103  # BERT's own.
+_MASKED_EVERY = 7  # Positions, for about BERT's 15%.
 
 
 def build(job: Job) -> nn.Module:
     """On the default device, in the default dtype."""
     size = SIZES[job.size]
-    config = LlamaConfig(
-        vocab_size=size.vocabulary,
-        hidden_size=size.hidden,
-        intermediate_size=size.intermediate,
-        num_hidden_layers=size.layers,
-        num_attention_heads=size.heads,
-        num_key_value_heads=size.key_value_heads,
-        use_cache=False,
-    )
+    shape = {
+        "vocab_size": size.vocabulary,
+        "hidden_size": size.hidden,
+        "intermediate_size": size.intermediate,
+        "num_hidden_layers": size.layers,
+        "num_attention_heads": size.heads,
+        "use_cache": False,
+    }
     torch.manual_seed(0)
-    model = LlamaForCausalLM(config)
+    if size.masked:
+        model = BertForMaskedLM(BertConfig(**shape))
+    else:
+        model = LlamaForCausalLM(LlamaConfig(**shape, num_key_value_heads=size.key_value_heads))
     if size.checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    for layer in model.model.layers if job.compile_layers else ():
+    for layer in layers(model) if job.compile_layers else ():
         layer.compile()
     return model
+
+
+def layers(model: nn.Module) -> nn.ModuleList:
+    return model.bert.encoder.layer if isinstance(model, BertForMaskedLM) else model.model.layers
 
 
 def build_on_device(job: Job) -> nn.Module:
@@ -50,25 +60,35 @@ def adamw_settings(job: Job) -> dict[str, Any]:
 def steps(job: Job) -> list[list[Tensor]]:
     """The batches of each step, and of one more, whose start ends the last.
 
-    A phase repeats its batches, so that the loss falls and depends on every update. A check draws new ones, so that
-    the moments differ from the gradient.
+    A phase of one size repeats its batches, so that the loss falls and depends on every update. A check draws new
+    ones, so that the moments differ from the gradient.
     """
     every = []
     for phase in job.phases:
-        generator, length = torch.Generator().manual_seed(phase.tokens), min(SEQUENCE_TOKENS, phase.tokens)
-        shape = job.accumulation, phase.tokens // length, length
-        for step in range(phase.warm_up + phase.steps + job.traced_steps):
-            if step == 0 or job.check:
-                batches = list(torch.randint(SIZES[job.size].vocabulary, shape, generator=generator).to(job.device))
+        generator = torch.Generator().manual_seed(phase.tokens)
+        for step, tokens in enumerate(job.tokens_by_step(phase)):
+            if step == 0 or job.check or phase.most_tokens:
+                batches = list(_draw(job, job.accumulation, tokens, generator).to(job.device))
             every.append(batches)
     return [*every, every[-1]]
 
 
+def validation_batches(job: Job, phase: Phase) -> list[Tensor]:
+    """One of the phase's smallest size, and one of its largest. They stay on the host, as a loader's do."""
+    generator = torch.Generator().manual_seed(0)
+    return [_draw(job, 1, tokens, generator)[0] for tokens in (phase.tokens, phase.most_tokens or phase.tokens)]
+
+
 def loss_of(model: nn.Module, tokens: Tensor) -> Tensor:
-    return model(tokens, labels=tokens).loss
+    if not isinstance(model, BertForMaskedLM):
+        return model(tokens, labels=tokens).loss
+    inputs, labels = tokens.clone(), torch.full_like(tokens, -100)
+    inputs[:, ::_MASKED_EVERY].fill_(_MASK_TOKEN)
+    labels[:, ::_MASKED_EVERY] = tokens[:, ::_MASKED_EVERY]
+    return model(inputs, labels=labels).loss
 
 
-class Llama(L.LightningModule):
+class LanguageModel(L.LightningModule):
     """Overrides no hook that sees gradients, since a system may have to slow down for one."""
 
     def __init__(self, job: Job, recorder: Recorder) -> None:
@@ -89,9 +109,13 @@ class Llama(L.LightningModule):
         self.recorder.add_loss(loss)
         return loss
 
+    def validation_step(self, tokens: Tensor, index: int) -> None:
+        self.recorder.add_validation_loss(loss_of(self.model, tokens))
 
-def fit(module: Llama, strategy: Any) -> None:
+
+def fit(module: LanguageModel, strategy: Any) -> None:
     job = module.job
+    validates = any(phase.validate for phase in job.phases)
     trainer = L.Trainer(
         accelerator=job.device,
         devices=1,
@@ -100,6 +124,7 @@ def fit(module: Llama, strategy: Any) -> None:
         gradient_clip_val=module.recorder.phase.clip,
         accumulate_grad_batches=job.accumulation,
         max_epochs=1,
+        limit_val_batches=None if validates else 0,
         callbacks=_Recording(),
         plugins=LightningEnvironment(),  # Detecting a cluster would start MPI wherever mpi4py is installed.
         use_distributed_sampler=False,
@@ -107,17 +132,36 @@ def fit(module: Llama, strategy: Any) -> None:
     )
     batches = [batch for step in steps(job) for batch in step]
     module.recorder.fit_begins()
-    trainer.fit(module, iter(batches))
+    trainer.fit(module, iter(batches), _Validation(module) if validates else None)
+
+
+class _Validation:
+    """The batches of whichever phase is running."""
+
+    def __init__(self, module: LanguageModel) -> None:
+        self._module = module
+
+    def __iter__(self) -> Iterator[Tensor]:
+        yield from validation_batches(self._module.job, self._module.recorder.phase)
 
 
 class _Recording(L.Callback):
-    def on_train_batch_start(self, trainer: L.Trainer, module: Llama, batch: Tensor, index: int) -> None:
+    def on_train_batch_start(self, trainer: L.Trainer, module: LanguageModel, batch: Tensor, index: int) -> None:
         if index % module.job.accumulation == 0:
-            module.recorder.step_begins()
+            module.recorder.step_begins(module.model)
             module.set_clip(module.recorder.phase.clip)
+        # `val_check_interval` is for a whole fit, and each phase has its own.
+        is_due = (index + 1) % module.job.accumulation == 0 and module.recorder.validates_after_step
+        trainer.val_check_batch = 1 if is_due else sys.maxsize
 
-    def on_exception(self, trainer: L.Trainer, module: Llama, exception: BaseException) -> None:
+    def on_exception(self, trainer: L.Trainer, module: LanguageModel, exception: BaseException) -> None:
         module.recorder.fail(exception)  # Before the teardown, which is slow for a large model.
+
+
+def _draw(job: Job, batches: int, tokens: int, generator: torch.Generator) -> Tensor:
+    size = SIZES[job.size]
+    length = min(size.sequence_tokens, tokens)
+    return torch.randint(size.vocabulary, (batches, tokens // length, length), generator=generator)
 
 
 @contextmanager

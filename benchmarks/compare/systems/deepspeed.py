@@ -38,10 +38,10 @@ def train(job: Job, recorder: Recorder) -> None:
         zero = _TUNED | (_REFLOW if job.row == "deepspeed-reflow" else {})
         strategy = DeepSpeedStrategy(config={"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero})
     strategy.config["zero_optimization"] |= job.options
-    workload.fit(_Llama(job, recorder), strategy)
+    workload.fit(_LanguageModel(job, recorder), strategy)
 
 
-class _Llama(workload.Llama):
+class _LanguageModel(workload.LanguageModel):
     def setup(self, stage: str) -> None:
         # Inside `configure_model`, DeepSpeed would empty the parameters before transformers initialises them.
         self.model = workload.build_on_device(self.job)

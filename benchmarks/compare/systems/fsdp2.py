@@ -27,7 +27,7 @@ def train(job: Job, recorder: Recorder) -> None:
         offload_policy=CPUOffloadPolicy(pin_memory=on_gpu),
     )
     model = workload.build_on_device(job).float()
-    for layer in model.model.layers:
+    for layer in workload.layers(model):
         shard(layer)
     shard(model)
     optimizer = torch.optim.AdamW(model.parameters(), **workload.adamw_settings(job), fused=True)
@@ -44,4 +44,4 @@ def train(job: Job, recorder: Recorder) -> None:
         return norm
 
     without_autocast = replace(job, precision="bf16-true")  # The policy casts the weights.
-    plain.loop(job, recorder, partial(plain.backward, without_autocast, model), update)
+    plain.loop(job, recorder, model, partial(plain.backward, without_autocast, model), update)

@@ -1,4 +1,4 @@
-"""No offload: the floor, Lightning with fused AdamW, and the reference for the numbers."""
+"""No offload: the floor, Lightning with fused AdamW, alone or under DDP, and the reference for the numbers."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -13,7 +13,7 @@ from benchmarks.compare.recorder import Recorder
 
 
 def train(job: Job, recorder: Recorder) -> None:
-    {"floor": _floor, "plain": _lightning, "reference": _reference}[job.row](job, recorder)
+    {"floor": _floor, "plain": _lightning, "ddp": _lightning, "reference": _reference}[job.row](job, recorder)
 
 
 class MasterAdamW:
@@ -44,8 +44,7 @@ def backward(job: Job, model: nn.Module, batches: list[Tensor], then: Callable[[
     """Forward and backward on a step's batches, as Lightning runs them. Returns the losses."""
     losses = []
     for tokens in batches:
-        with torch.autocast(job.device, torch.bfloat16, enabled=job.precision == "bf16-mixed"):
-            loss = workload.loss_of(model, tokens)
+        loss = _forward(job, model, tokens)
         (loss / len(batches)).backward()
         losses.append(loss.detach())
         if then is not None:
@@ -56,36 +55,52 @@ def backward(job: Job, model: nn.Module, batches: list[Tensor], then: Callable[[
 def loop(
     job: Job,
     recorder: Recorder,
+    model: nn.Module,
     passes: Callable[[list[Tensor]], list[Tensor]],
     update: Callable[[float | None], Tensor | None],
 ) -> None:
     """Training without Lightning. `passes` returns a step's losses. `update` takes the limit, and returns the norm."""
     for batches in workload.steps(job):
-        recorder.step_begins()
+        recorder.step_begins(model)
         for loss in passes(batches):
             recorder.add_loss(loss)
         if (norm := update(recorder.phase.clip)) is not None:
             recorder.add_norm(norm)
+        if recorder.validates_after_step:
+            _validate(job, recorder, model)
+
+
+def _forward(job: Job, model: nn.Module, tokens: Tensor) -> Tensor:
+    with torch.autocast(job.device, torch.bfloat16, enabled=job.precision == "bf16-mixed"):
+        return workload.loss_of(model, tokens)
+
+
+@torch.no_grad()
+def _validate(job: Job, recorder: Recorder, model: nn.Module) -> None:
+    model.eval()
+    for tokens in workload.validation_batches(job, recorder.phase):
+        recorder.add_validation_loss(_forward(job, model, tokens.to(job.device)))
+    model.train()
 
 
 def _floor(job: Job, recorder: Recorder) -> None:
     recorder.fit_begins()
     model = workload.build_on_device(job)
-    loop(job, recorder, partial(backward, job, model), lambda clip: model.zero_grad())
+    loop(job, recorder, model, partial(backward, job, model), lambda clip: model.zero_grad())
 
 
 def _reference(job: Job, recorder: Recorder) -> None:
     recorder.fit_begins()
     model = workload.build_on_device(job)
     optimizer = MasterAdamW(model.parameters(), workload.adamw_settings(job))
-    loop(job, recorder, partial(backward, job, model, then=optimizer.take_gradients), optimizer.step)
+    loop(job, recorder, model, partial(backward, job, model, then=optimizer.take_gradients), optimizer.step)
 
 
 def _lightning(job: Job, recorder: Recorder) -> None:
-    workload.fit(_Fused(job, recorder), "auto")
+    workload.fit(_Fused(job, recorder), "ddp" if job.row == "ddp" else "auto")
 
 
-class _Fused(workload.Llama):
+class _Fused(workload.LanguageModel):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), **workload.adamw_settings(self.job), fused=True)
 

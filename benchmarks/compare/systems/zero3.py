@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from lightning_zero3 import Zero3Strategy
 
 
 def train(job: Job, recorder: Recorder) -> None:
-    workload.fit(Llama(job, recorder), strategy_for(job))
+    workload.fit(LanguageModel(job, recorder), strategy_for(job))
 
 
 def strategy_for(job: Job) -> Zero3Strategy | str:
@@ -20,13 +21,17 @@ def strategy_for(job: Job) -> Zero3Strategy | str:
     return Zero3Strategy(**options) if options else "zero3_offload"
 
 
-class Llama(workload.Llama):
+class LanguageModel(workload.LanguageModel):
     def setup(self, stage: str) -> None:
         self._began_s = time.time()
 
     def on_train_start(self) -> None:
         self.recorder.details = self.details
-        # Listens to the norm that clipping takes. Reading `p.grad` for one would fetch every gradient.
+        with suppress(AttributeError):  # Another version of the package still runs, with its norms "not seen".
+            self._listen_to_norms()
+
+    def _listen_to_norms(self) -> None:
+        """No public name gives the norm that clipping takes. Reading `p.grad` for one would fetch every gradient."""
         accumulators = self.trainer.strategy._engine.run.hooks.accumulators
         take_norm = accumulators.norm
 
