@@ -34,17 +34,21 @@ def why_not_comparable(record: Record) -> str | None:
     options = ROWS[record["row"]][1] | record["options"]
     if record["status"] != "ok":
         return record["status"]
-    if record["kind"] != "timing":
+    if record["kind"] == "check":
         return "a check, which holds a reference as well"
+    if record["kind"] != "timing" or SIZES[record["size"]].masked:
+        return "only a Llama's steps of one size are planned"
+    if record.get("card_limit_bytes"):
+        return "torch was limited to a part of the card"
     if not record["warm_up"]:
         return "its steps include the warm-up"
     if others := options.keys() - {*_OFFLOADS, "device_memory", "host_memory", "nvme_path"}:
         return f"`plan` has no flag for {', '.join(sorted(others))}"
     if len({options.get(name, "auto") for name in _OFFLOADS}) > 1:
         return "`plan` has one flag for both offloads"
-    if any(phase["clip"] is None for phase in (*record["earlier"], record)):
+    if any(phase["clip"] is None for phase in (*record["earlier"], record) if not phase.get("generate")):
         return "`plan` assumes that clipping fires"
-    if any(phase["tokens"] > record["tokens"] for phase in record["earlier"]):
+    if any((phase.get("most_tokens") or phase["tokens"]) > record["tokens"] for phase in record["earlier"]):
         return "the planner still kept room for an earlier, larger batch"
     return None
 

@@ -1,6 +1,6 @@
 """Time a step so small that it is mostly overhead, under "zero3" and "ddp", on one CPU rank.
 
-python benchmarks/small_step.py
+python -m benchmarks.small_step
 """
 
 import argparse
@@ -76,7 +76,9 @@ def main(words: Sequence[str]) -> None:
         median_ms[strategy] = 1e3 * statistics.median(seconds for turn in its_turns for seconds in turn)
         each_ms = [1e3 * statistics.median(turn) for turn in its_turns]
         print(f"{strategy}: {median_ms[strategy]:.2f} ms a step (turns from {min(each_ms):.2f} to {max(each_ms):.2f})")
-    print(f"zero3 takes {median_ms['zero3'] / median_ms['ddp']:.2f} times DDP's step; threads: {torch.get_num_threads()}")
+    print(
+        f"zero3 takes {median_ms['zero3'] / median_ms['ddp']:.2f} times DDP's step; threads: {torch.get_num_threads()}"
+    )
 
 
 if __name__ == "__main__":

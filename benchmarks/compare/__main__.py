@@ -56,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_work(run, rows=list(ROWS), steps=7, clips=[CLIP], learning_rate=1e-5)
     run.add_argument("--precision", choices=["bf16-true", "bf16-mixed", "32-true"], default="bf16-true")
     run.add_argument("--compile", action="store_true", help="each layer, with torch.compile")
-    run.add_argument("--trace", metavar="FOLDER", help="for a profile of one more step after each phase")
+    run.add_argument("--trace", nargs="?", const="build/traces", metavar="FOLDER", help="profile a step of each phase")
     run.add_argument("--card", type=bytes_of, metavar="SIZE", help="the most that torch may take of the GPU, as 24GB")
 
     check = commands.add_parser("check", help="compare our masters with those of torch's AdamW")

@@ -1,6 +1,7 @@
 """A job's own process. The fork server imports this module, so nothing that it imports may start CUDA."""
 
 import faulthandler
+import gc
 import json
 import logging
 import os
@@ -30,8 +31,11 @@ def main(job: Job, connection: Connection) -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")  # The kernel's first choice when memory runs out.
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
-    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
+    gc.freeze()  # Or the first full collection would copy the fork server's pages, in the middle of some step.
+    for name in ("lightning.pytorch.utilities.rank_zero", "lightning.fabric.utilities.distributed"):
+        logging.getLogger(name).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", category=FutureWarning)
+    warnings.filterwarnings("ignore", "You defined a `validation_step`")
     if job.device == "auto":
         job = replace(job, device="cuda" if torch.cuda.is_available() else "cpu")
 
@@ -55,6 +59,8 @@ def main(job: Job, connection: Connection) -> None:
 
 
 def limit_card(nbytes: int) -> None:
+    if not torch.cuda.is_available():
+        raise ValueError("`--card` needs a GPU, and torch finds none.")
     total_bytes = torch.cuda.get_device_properties(0).total_memory
     if nbytes > total_bytes:
         raise ValueError(f"`--card` asks for {nbytes / 1e9:.1f} GB, but the GPU has {total_bytes / 1e9:.1f}.")
@@ -75,7 +81,7 @@ def _machine(job: Job) -> dict[str, Any]:
 
 def _versions() -> dict[str, str | None]:
     versions = {"python": platform.python_version(), "torch": str(torch.__version__), "cuda": torch.version.cuda}
-    for package in ("lightning", "transformers", "deepspeed", "lightning-zero3"):
+    for name in ("lightning", "transformers", "deepspeed", "lightning-zero3"):
         with suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
+            versions[name] = metadata.version(name)
     return versions

@@ -202,7 +202,9 @@ def _is_out_of_memory(exception: BaseException | None) -> bool:
     if exception is None:
         return False
     says_so = any(words in str(exception) for words in ("out of memory", "ALLOC_FAILED", "can't allocate memory"))
-    return says_so or isinstance(exception, torch.OutOfMemoryError | MemoryError) or _is_out_of_memory(exception.__cause__)
+    return (
+        says_so or isinstance(exception, torch.OutOfMemoryError | MemoryError) or _is_out_of_memory(exception.__cause__)
+    )
 
 
 def leave(status: int) -> NoReturn:

@@ -86,7 +86,9 @@ def _by_work(records: list[Record]) -> dict[str, list[Record]]:
 
 def _work(record: Record) -> str:
     if record["kind"] == "generation":
-        return f"{record['size']}, generating {record['generate']} tokens after {record['tokens']}, {record['precision']}"
+        return (
+            f"{record['size']}, generating {record['generate']} tokens after {record['tokens']}, {record['precision']}"
+        )
     batches = f"{record['accumulation']} batches of " if record["accumulation"] > 1 else ""
     steps = f"{record['steps']} steps of " if record["kind"] == "varying" else ""
     clipping = f"clipping at {record['clip']:g}" if record["clip"] else "no clipping"

@@ -1,4 +1,4 @@
-"""Profiles one step, and writes its trace and a summary in text."""
+"""Profiles one step, prints a short summary, and writes the trace and a longer summary."""
 
 import gzip
 import json
@@ -10,6 +10,8 @@ from torch.profiler import ProfilerActivity
 
 from benchmarks.compare import trace_summary
 from benchmarks.compare.jobs import Job
+
+_PRINTED, _WRITTEN = 5, 25  # Entries in each list of a summary.
 
 
 class Trace:
@@ -40,8 +42,10 @@ class Trace:
         packed.write_bytes(gzip.compress(trace, compresslevel=1))  # torch's own level takes several times as long.
         path.unlink()
         events = json.loads(trace.decode(errors="replace"), strict=False)["traceEvents"]
+        heading = f"== {job.title(self._index)} ({packed.name})"
+        print(heading, trace_summary.summary(events, _PRINTED), sep="\n", flush=True)
         with (path.parent / "summaries.txt").open("a") as file:
-            file.write(f"== {job.title(self._index)} ({packed.name})\n{trace_summary.summary(events)}\n\n")
+            print(heading, trace_summary.summary(events, _WRITTEN), "", sep="\n", file=file)
 
     def _wait_for_compute(self) -> None:
         """So that the step's range on the host spans its kernels, and none of the step before."""
