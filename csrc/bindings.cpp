@@ -87,8 +87,9 @@ class Runner {
     });
   }
 
-  double accumulate(uintptr_t total, uintptr_t value, Dtype dtype, int64_t numel, float scale, bool overwrite) {
-    const AccumulateArgs args{at<float>(total), {at<void>(value), dtype}, scale, overwrite};
+  double accumulate(uintptr_t total, Dtype total_dtype, uintptr_t value, Dtype dtype, int64_t numel, float scale,
+                    bool overwrite) {
+    const AccumulateArgs args{at<void>(total), total_dtype, {at<void>(value), dtype}, scale, overwrite};
     std::vector<double> squares(numel / kBlockNumel + 1);
     for_blocks(numel, [&](int64_t begin, int64_t end) {
       squares[begin / kBlockNumel] = kernels_.accumulate(args, begin, end);

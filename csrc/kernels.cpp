@@ -48,12 +48,19 @@ auto load_input(const Input& input, int64_t i) {
   if constexpr (kDtype == Dtype::kFloat32) return Lanes::load(static_cast<const float*>(input.data) + i);
 }
 
+// As `Master.value` in ops/master.py.
 template <class Lanes, Dtype kDtype>
 auto load_master(const Master& master, int64_t i) {
   if constexpr (kDtype == Dtype::kBFloat16) {
     return Lanes::load_split(static_cast<uint16_t*>(master.weight) + i, static_cast<int16_t*>(master.rest) + i);
+  } else if constexpr (kDtype == Dtype::kFloat16) {
+    const auto weight = Lanes::load_fp16(static_cast<uint16_t*>(master.weight) + i);
+    const auto rest = Lanes::load(static_cast<float*>(master.rest) + i);
+    uint16_t rounded[Lanes::kWidth];
+    Lanes::store_fp16(rounded, rest);
+    return Lanes::if_equal(Lanes::load_fp16(rounded), weight, rest, weight);
   } else {
-    return Lanes::load(static_cast<float*>(kDtype == Dtype::kFloat16 ? master.rest : master.weight) + i);
+    return Lanes::load(static_cast<float*>(master.weight) + i);
   }
 }
 
@@ -107,16 +114,26 @@ void update_loop(const UpdateArgs args, int64_t begin, int64_t end) {
   }
 }
 
-template <class Lanes, Dtype kValue>
+template <class Lanes, Dtype kTotal, Dtype kValue>
 double accumulate_loop(const AccumulateArgs args, int64_t begin, int64_t end) {
   constexpr int64_t kRun = 64 * Lanes::kWidth;  // Squares are summed in fp32 for this long, then in fp64.
   double squares = 0;
   for (int64_t run = begin; run < end; run += kRun) {
     typename Lanes::Floats run_squares{};
     for (int64_t i = run; i < end && i < run + kRun; i += Lanes::kWidth) {
+      if constexpr (Lanes::kWidth > 1) {
+        prefetch<kTotal>(args.total, i);
+        prefetch<kValue>(args.value.data, i);
+      }
       auto total = load_input<Lanes, kValue>(args.value, i) * args.scale;
-      if (!args.overwrite) total += Lanes::load(args.total + i);
-      Lanes::store(args.total + i, total);
+      if (!args.overwrite) total += load_input<Lanes, kTotal>({args.total, kTotal}, i);
+      if constexpr (kTotal == Dtype::kBFloat16) {
+        int16_t zeros[Lanes::kWidth];
+        total = Lanes::round_bf16(total);
+        Lanes::store_split(static_cast<uint16_t*>(args.total) + i, zeros, total);
+      } else {
+        Lanes::store(static_cast<float*>(args.total) + i, total);
+      }
       run_squares += total * total;
     }
     squares += Lanes::sum(run_squares);
@@ -140,12 +157,18 @@ void update(const UpdateArgs& args, int64_t begin, int64_t end) {
   });
 }
 
-double accumulate(const AccumulateArgs& args, int64_t begin, int64_t end) {
+template <Dtype kTotal>
+double accumulate_into(const AccumulateArgs& args, int64_t begin, int64_t end) {
   return with_dtype(args.value.dtype, [&](auto value) {
     constexpr Dtype kValue = decltype(value)::value;
-    return accumulate_loop<Wide, kValue>(args, begin, tail_of(begin, end)) +
-           accumulate_loop<Scalar, kValue>(args, tail_of(begin, end), end);
+    return accumulate_loop<Wide, kTotal, kValue>(args, begin, tail_of(begin, end)) +
+           accumulate_loop<Scalar, kTotal, kValue>(args, tail_of(begin, end), end);
   });
+}
+
+double accumulate(const AccumulateArgs& args, int64_t begin, int64_t end) {
+  if (args.total_dtype == Dtype::kBFloat16) return accumulate_into<Dtype::kBFloat16>(args, begin, end);
+  return accumulate_into<Dtype::kFloat32>(args, begin, end);
 }
 
 }  // namespace

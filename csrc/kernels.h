@@ -41,7 +41,8 @@ struct UpdateArgs {
 };
 
 struct AccumulateArgs {
-  float* total;
+  void* total;
+  Dtype total_dtype;  // fp32 or bf16.
   Input value;
   float scale;
   bool overwrite;

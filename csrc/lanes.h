@@ -34,11 +34,18 @@ struct Scalar {
   static float clamp(float value, float bound) { return value > bound ? bound : value < -bound ? -bound : value; }
   static float sign(float value) { return (value > 0) - (value < 0); }
   static float sum(float value) { return value; }
+  static float if_equal(float a, float b, float then, float otherwise) { return a == b ? then : otherwise; }
 
   static float load_bf16(const uint16_t* at) { return bit_cast<float>(uint32_t{*at} << 16); }
 
   static float load_split(const uint16_t* high, const int16_t* low) {
-    return bit_cast<float>((uint32_t{*high} << 16) + static_cast<uint32_t>(int32_t{*low}));
+    const float value = bit_cast<float>((uint32_t{*high} << 16) + static_cast<uint32_t>(int32_t{*low}));
+    return value != value ? load_bf16(high) : value;
+  }
+
+  static float round_bf16(float value) {  // Ties go to even.
+    const uint32_t bits = value != value ? kQuietNan : bit_cast<uint32_t>(value);
+    return bit_cast<float>((bits + 0x7FFFu + ((bits >> 16) & 1u)) & 0xFFFF0000u);
   }
 
   static void store_split(uint16_t* high, int16_t* low, float value) {
@@ -84,6 +91,10 @@ struct Wide {
   static Floats sqrt(Floats value) { return _mm512_sqrt_ps(value); }
   static float sum(Floats value) { return _mm512_reduce_add_ps(value); }
 
+  static Floats if_equal(Floats a, Floats b, Floats then, Floats otherwise) {
+    return _mm512_mask_mov_ps(otherwise, _mm512_cmp_ps_mask(a, b, _CMP_EQ_OQ), then);
+  }
+
   static Floats sign(Floats value) {
     const __mmask16 above = _mm512_cmp_ps_mask(value, Floats{}, _CMP_GT_OQ);
     const __mmask16 below = _mm512_cmp_ps_mask(value, Floats{}, _CMP_LT_OQ);
@@ -100,7 +111,15 @@ struct Wide {
 
   static Floats load_split(const uint16_t* high, const int16_t* low) {
     const __m512i remainder = _mm512_cvtepi16_epi32(load_words(low));
-    return _mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(load_bf16(high)), remainder));
+    const Floats weight = load_bf16(high);
+    const Floats value = _mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(weight), remainder));
+    return if_equal(value, value, value, weight);
+  }
+
+  static Floats round_bf16(Floats value) {
+    const Floats quiet_nan = _mm512_castsi512_ps(_mm512_set1_epi32(kQuietNan));
+    const auto bits = bit_cast<__v16su>(if_equal(value, value, value, quiet_nan));
+    return bit_cast<Floats>((bits + 0x7FFFu + ((bits >> 16) & 1u)) & 0xFFFF0000u);
   }
 
   static void store_split(uint16_t* high, int16_t* low, Floats value) {
@@ -130,6 +149,10 @@ struct Wide {
   static Floats sqrt(Floats value) { return _mm256_sqrt_ps(value); }
   static float sum(Floats v) { return ((v[0] + v[1]) + (v[2] + v[3])) + ((v[4] + v[5]) + (v[6] + v[7])); }
 
+  static Floats if_equal(Floats a, Floats b, Floats then, Floats otherwise) {
+    return _mm256_blendv_ps(otherwise, then, _mm256_cmp_ps(a, b, _CMP_EQ_OQ));
+  }
+
   static Floats sign(Floats value) {
     const Floats above = _mm256_cmp_ps(value, Floats{}, _CMP_GT_OQ), below = _mm256_cmp_ps(value, Floats{}, _CMP_LT_OQ);
     return _mm256_and_ps(above, _mm256_set1_ps(1)) - _mm256_and_ps(below, _mm256_set1_ps(1));
@@ -145,7 +168,15 @@ struct Wide {
 
   static Floats load_split(const uint16_t* high, const int16_t* low) {
     const __m256i remainder = _mm256_cvtepi16_epi32(load_words(low));
-    return _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(load_bf16(high)), remainder));
+    const Floats weight = load_bf16(high);
+    const Floats value = _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(weight), remainder));
+    return if_equal(value, value, value, weight);
+  }
+
+  static Floats round_bf16(Floats value) {
+    const Floats quiet_nan = _mm256_castsi256_ps(_mm256_set1_epi32(kQuietNan));
+    const auto bits = bit_cast<__v8su>(if_equal(value, value, value, quiet_nan));
+    return bit_cast<Floats>((bits + 0x7FFFu + ((bits >> 16) & 1u)) & 0xFFFF0000u);
   }
 
   static void store_split(uint16_t* high, int16_t* low, Floats value) {

@@ -65,8 +65,12 @@ def _update(
     if SPLIT:
         high = tl.load(weight_ptr + at, inside).to(tl.int16, bitcast=True).to(tl.int32)
         weight = ((high << 16) + tl.load(rest_ptr + at, inside).to(tl.int32)).to(tl.float32, bitcast=True)
+        weight = tl.where(weight != weight, (high << 16).to(tl.float32, bitcast=True), weight)  # See `Master.value`.
     else:
         weight = tl.load(rest_ptr + at, inside)
+        if COPY:
+            rounded = tl.load(weight_ptr + at, inside)
+            weight = tl.where(weight.to(tl.float16) == rounded, weight, rounded.to(tl.float32))
     grad = tl.load(grad_ptr + at, inside).to(tl.float32) * grad_scale
     grad = tl.where(grad > grad_bound, grad_bound, tl.where(grad < -grad_bound, -grad_bound, grad))
     if l2 != 0:
@@ -145,6 +149,8 @@ def _accumulate(total_ptr, value_ptr, norms_ptr, numel, scale, OVERWRITE: tl.con
     inside = at < numel
     total = tl.load(value_ptr + at, inside, other=0.0).to(tl.float32) * scale
     if not OVERWRITE:
-        total += tl.load(total_ptr + at, inside, other=0.0)
-    tl.store(total_ptr + at, total, inside)
+        total += tl.load(total_ptr + at, inside, other=0.0).to(tl.float32)
+    stored = total.to(total_ptr.dtype.element_ty)
+    tl.store(total_ptr + at, stored, inside)
+    total = stored.to(tl.float32)
     tl.store(norms_ptr + tl.program_id(0), tl.sqrt_rn(tl.sum(total * total)))

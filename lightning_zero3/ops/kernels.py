@@ -40,7 +40,7 @@ class Kernels:
                 )
 
     def on(self, device: torch.device, dtype: torch.dtype) -> KernelSet:
-        """Return the kernels for gradient sums and optimizer state of `dtype` on `device`."""
+        """Return the kernels for masters and optimizer state of `dtype` on `device`."""
         return self._fast.get(device.type, reference) if dtype == torch.float32 else reference
 
     def native(self, weight_dtype: torch.dtype) -> NativeKernels | None:

@@ -8,6 +8,9 @@
 
 A bf16 weight is the nearest to its master, but an exact tie goes away from zero where torch's cast goes to even:
 ties-to-even needs 65,537 different remainders.
+
+A resident weight can be written behind our back, so any pair decodes to a master that rounds to its weight. Where the
+table's meaning would not, the master is the weight: zero beside a negative remainder would be a NaN.
 """
 
 from typing import NamedTuple
@@ -29,12 +32,13 @@ class Master(NamedTuple):
     rest: Tensor | None = None
 
     def value(self) -> Tensor:
-        """Return the full-precision value. It may be `weight` or `rest` itself, not a copy."""
+        """Return the full-precision value. It may be `weight` itself, not a copy."""
         if self.rest is None:
             return self.weight
         if self.weight.dtype == torch.float16:
-            return self.rest
-        return self.weight.view(torch.int16).int().bitwise_left_shift_(16).add_(self.rest).view(torch.float32)
+            return torch.where(self.rest.half() == self.weight, self.rest, self.weight)
+        value = self.weight.view(torch.int16).int().bitwise_left_shift_(16).add_(self.rest).view(torch.float32)
+        return torch.where(value.isnan(), self.weight, value)
 
     def assign(self, value: Tensor) -> None:
         """Store `value`, which may be on another device.

@@ -51,12 +51,10 @@ class NativeKernels:
         self._runner.update([self._job((None, None), grad, state, step)])
 
     def accumulate(self, total: Tensor, value: Tensor, scale: float, overwrite: bool) -> float:
-        assert total.dtype == torch.float32
+        assert total.dtype in (torch.float32, torch.bfloat16)
         numel = total.numel()
-        squares = self._runner.accumulate(
-            _address(total, numel), _address(value, numel), self._dtypes[value.dtype], numel, scale, overwrite
-        )
-        return math.sqrt(squares)
+        operands = _address(total, numel), self._dtypes[total.dtype], _address(value, numel), self._dtypes[value.dtype]
+        return math.sqrt(self._runner.accumulate(*operands, numel, scale, overwrite))
 
     def _job(
         self,

@@ -25,7 +25,7 @@ def update(master: Master, grad: Tensor, state: Sequence[Tensor | None], step: S
 def accumulate(total: Tensor, value: Tensor, scale: float, overwrite: bool) -> Tensor:
     """Add `scale * value` to `total`, or overwrite it with that. Return the total's norm."""
     if overwrite:
-        total.copy_(value).mul_(scale)
+        torch.mul(value.to(torch.promote_types(value.dtype, total.dtype)), scale, out=total)
     else:
         total.add_(value, alpha=scale)
     return norm(total)

@@ -108,10 +108,32 @@ def test_a_still_step_rounds_as_the_reference_and_loses_no_bit(backend, weight_d
     ties = halves[:-1] / 2 + halves[1:] / 2
     values = torch.cat([halves, ties, ties.nextafter(halves[:-1]), ties.nextafter(halves[1:]), torch.tensor([7e4])])
     master, zeros = master_of(values.to(device), weight_dtype), torch.zeros(3, len(values), device=device)
-    master.weight.copy_(master.weight if weight_dtype == torch.bfloat16 else 0)
     kernels.update(master, zeros[0], list(zeros[1:]), ADAMW._replace(lr=0.0).step(1))
     assert torch.equal(master.value().cpu(), values)
     assert torch.equal(master.weight.cpu(), encode(values, weight_dtype)[0])
+
+
+@pytest.mark.parametrize("weight_dtype", DTYPES[1:], ids=str)
+def test_a_weight_written_beside_a_stale_rest_is_kept(backend, weight_dtype):
+    kernels, device = backend
+    stale, written = torch.randn(2, 4099, generator=torch.Generator().manual_seed(0))
+    written[::3] = 0
+    master, zeros = master_of(stale.to(device), weight_dtype), torch.zeros(3, len(stale), device=device)
+    master.weight.copy_(written)
+    assert torch.equal(encode(master.value().cpu(), weight_dtype)[0], written.to(weight_dtype))
+    kernels.update(master, zeros[0], list(zeros[1:]), ADAMW._replace(lr=0.0).step(1))
+    assert torch.equal(master.weight.cpu(), written.to(weight_dtype))
+
+
+@pytest.mark.parametrize("numel", SIZES)
+def test_sums_in_bf16_round_as_torch_does(backend, numel):
+    kernels, device = backend
+    first, second = torch.randn(2, numel, generator=torch.Generator().manual_seed(numel)).bfloat16()
+    total = torch.full_like(first, math.nan, device=device)
+    kernels.accumulate(total, first.to(device), 1.0, True)
+    norm = kernels.accumulate(total, second.to(device), 1.0, False)
+    assert torch.equal(total.cpu(), first + second)
+    assert float(norm) == pytest.approx(float((first + second).double().norm()), rel=5e-6)
 
 
 @pytest.mark.parametrize("overwrite", [False, True])
