@@ -1,4 +1,4 @@
-"""Writes the file that `torch.save` would, one tensor at a time, so that no second copy of the model is needed.
+"""Writes the file that `torch.save` would, a piece at a time, so that no second copy of the model is needed.
 
 The file is a stored zip: a pickle that names each storage, then one record for each. Plain `torch.load` reads it,
 mapped or not, with `weights_only=True`.
@@ -6,10 +6,8 @@ mapped or not, with `weights_only=True`.
 
 import io
 import pickle
-import struct
 import sys
-import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -17,14 +15,20 @@ import torch
 from torch import Tensor, nn
 
 from lightning_zero3 import torch_private
+from lightning_zero3.checkpoint import records
 from lightning_zero3.checkpoint.nesting import map_tensors
+from lightning_zero3.ops.master import Master
+from lightning_zero3.shards.chunk import InSlot
+from lightning_zero3.shards.flat_buffer import FlatBuffer
+from lightning_zero3.shards.store import InBuffer, ShardStore
+from lightning_zero3.storage import host
 from lightning_zero3.storage.tiers import HOST
+from lightning_zero3.tensor.layout import Span
 from lightning_zero3.tensor.sharded import ShardedTensor
-from lightning_zero3.tensor.source import Source
+from lightning_zero3.tensor.source import Backing, Source
 from lightning_zero3.tensor.view import blank_like, is_whole, shown_in, values_of
 
-_ALIGNMENT_BYTES = 64  # As `torch.save`: mapped tensors then start on a cache line.
-_WRITE_BYTES = 1 << 24
+_TILE_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -83,16 +87,15 @@ class Contents:
 
     def snapshot(self) -> None:
         """Copy every storage to the host now, so that training may go on while another thread writes the copies."""
-        self._storages = {key: _bytes_of(storage).clone().untyped_storage() for key, storage in self._storages.items()}
+        self._storages = {key: _copy_of(storage) for key, storage in self._storages.items()}
 
     def write(self, file: IO[bytes], extras: Mapping[str, bytes] | None = None) -> list[int]:
         """Write the zip, with `extras` as records that `torch.load` ignores. Return each storage's file offset."""
-        records = {"data.pkl": self._index, "byteorder": sys.byteorder.encode(), "version": b"3", **(extras or {})}
-        with zipfile.ZipFile(file, "w") as archive:
-            for name, content in records.items():
-                _add(archive, file, name, memoryview(content))
-            storages = self._storages.items()
-            return [_add(archive, file, f"data/{key}", _bytes_of(storage).numpy().data) for key, storage in storages]
+        small = {"data.pkl": self._index, "byteorder": sys.byteorder.encode(), "version": b"3", **(extras or {})}
+        contents = {f"archive/{name}": iter([memoryview(content)]) for name, content in small.items()}
+        for key, storage in self._storages.items():
+            contents[f"archive/data/{key}"] = (tile.numpy().data for tile in _tiles_of(storage))
+        return records.write(file, contents)[len(small) :]
 
 
 def with_plain_tensors(checkpoint: Any) -> Any:
@@ -111,20 +114,46 @@ def with_plain_tensors(checkpoint: Any) -> Any:
     return map_tensors(plain, checkpoint)
 
 
-def _bytes_of(storage: _Storage) -> Tensor:
-    if isinstance(storage, _ShardedStorage):
-        values = storage.source.backing.read(storage.dtype, HOST)
-        return values.view(torch.uint8) if values.numel() else torch.empty(0, dtype=torch.uint8, device=HOST)
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).to(HOST)
+def buffers_of(backing: Backing, dtype: torch.dtype) -> tuple[list[FlatBuffer], Span, ShardStore] | None:
+    """Return the flat buffers, span and store that hold a backing's values in `dtype`, or None if none do."""
+    if isinstance(backing, InSlot):
+        chunk = backing.slot.chunk
+        return [chunk.weight] if dtype == chunk.weight.dtype else chunk.buffers, backing.slot.span, chunk.store
+    return ([backing.buffer], backing.span, backing.store) if isinstance(backing, InBuffer) else None
 
 
-def _add(archive: zipfile.ZipFile, file: IO[bytes], name: str, content: memoryview) -> int:
-    info = zipfile.ZipInfo(f"archive/{name}")
-    info.CRC = 0
-    padding = -(file.tell() + len(info.FileHeader(zip64=True)) + 4) % _ALIGNMENT_BYTES
-    info.extra = b"FB" + struct.pack("<H", padding) + bytes(padding)  # An extra field that readers skip.
-    with archive.open(info, "w", force_zip64=True) as record:
-        first_byte = file.tell()
-        for start in range(0, len(content), _WRITE_BYTES):
-            record.write(content[start : start + _WRITE_BYTES])
-    return first_byte
+def _tiles_of(storage: _Storage) -> Iterator[Tensor]:
+    """Yield a storage's bytes on the host. A tile may be the live memory itself, so it must not be kept or written."""
+    dtype = storage.dtype if isinstance(storage, _ShardedStorage) else torch.uint8
+    parts = _parts_of(storage) if storage.nbytes() else []
+    for tiles in zip(*(part.split(_TILE_BYTES // dtype.itemsize) for part in parts), strict=True):
+        yield Master(*map(_on_host, tiles)).value().to(dtype).view(torch.uint8)
+
+
+def _parts_of(storage: _Storage) -> list[Tensor]:
+    """Return a storage's flat values, or the two parts of a master: in place if this rank has them in memory."""
+    if not isinstance(storage, _ShardedStorage):
+        return [torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)]
+    if found := buffers_of(storage.source.backing, storage.dtype):
+        buffers, span, store = found
+        for buffer in buffers:
+            store.reader.wait(buffer)
+        parts = [buffer.whole[span.slice] for buffer in buffers if isinstance(buffer.whole, Tensor)]
+        if len(parts) == len(buffers):
+            return parts
+    return [storage.source.backing.read(storage.dtype, HOST)]
+
+
+def _on_host(tile: Tensor) -> Tensor:
+    """A GPU's tile goes to pinned memory, which torch reuses for the next, so that no page has to be faulted in."""
+    if tile.is_cuda:
+        return torch.empty(len(tile), dtype=tile.dtype, device=HOST, pin_memory=True).copy_(tile)
+    return tile.to(HOST)
+
+
+def _copy_of(storage: _Storage) -> torch.UntypedStorage:
+    copy, end = host.empty(storage.nbytes(), torch.uint8), 0
+    for tile in _tiles_of(storage):
+        copy[end : end + len(tile)] = tile
+        end += len(tile)
+    return copy.untyped_storage()

@@ -18,9 +18,11 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 import fsspec
+
+from lightning_zero3.checkpoint.direct import DirectFile
 
 # In a sharded checkpoint's folder: our index, that of `torch.distributed.checkpoint`, and the ranks' files.
 INDEX, METADATA, DATA_SUFFIX = "zero3.pt", ".metadata", ".distcp"
@@ -88,11 +90,10 @@ def remove(path: str | Path) -> None:
 
 @contextmanager
 def creating(path: Path) -> Iterator[IO[bytes]]:
-    """Create a local file, and `fsync` it when the block ends."""
-    with path.open("xb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
+    """Create a local file that cannot seek, and `fsync` it when the block ends."""
+    with path.open("xb", buffering=0) as opened, DirectFile(opened.fileno()) as file:
+        yield cast(IO[bytes], file)
+        file.finish()
 
 
 @contextmanager

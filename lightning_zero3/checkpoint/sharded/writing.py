@@ -25,9 +25,8 @@ from lightning_zero3.checkpoint.sharded import folders
 from lightning_zero3.checkpoint.sharded.boxes import boxes_of
 from lightning_zero3.checkpoint.sharded.pieces import PIECES, Piece
 from lightning_zero3.ops.master import Master
-from lightning_zero3.shards.chunk import InSlot
 from lightning_zero3.shards.flat_buffer import FlatBuffer
-from lightning_zero3.shards.store import InBuffer, ShardStore
+from lightning_zero3.shards.store import ShardStore
 from lightning_zero3.storage.host import trim_heap
 from lightning_zero3.storage.tiers import HOST, TILE_NUMEL
 from lightning_zero3.tensor.layout import Span
@@ -159,11 +158,7 @@ def _buffers_of(tensor: Tensor) -> tuple[list[FlatBuffer], Span, ShardStore] | N
     """Return the flat buffers, span and store that hold a tensor, or None unless it is sharded across the ranks."""
     if not (isinstance(tensor, ShardedTensor) and _is_ordinary(tensor) and is_whole(tensor)):
         return None
-    backing = tensor.zero3_source.backing
-    if isinstance(backing, InSlot):
-        chunk = backing.slot.chunk
-        return [chunk.weight] if tensor.dtype == chunk.weight.dtype else chunk.buffers, backing.slot.span, chunk.store
-    return ([backing.buffer], backing.span, backing.store) if isinstance(backing, InBuffer) else None
+    return archive.buffers_of(tensor.zero3_source.backing, tensor.dtype)
 
 
 def _description(tensor: Any) -> tuple[Any, ...]:
