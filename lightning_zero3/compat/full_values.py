@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_zero3.ops.master import master_dtype
 from lightning_zero3.optim.offload import optimizers_in_use
 from lightning_zero3.shards.store import InStore
+from lightning_zero3.tensor.resident import sharded_form
 from lightning_zero3.tensor.sharded import ShardedTensor
 from lightning_zero3.tensor.view import blank_like, flat_in_order_of, is_whole, shown_in
 
@@ -58,7 +59,7 @@ def _state(parameter: Tensor, key: str) -> Any:
 
 
 def _get(tensor: Tensor) -> Tensor:
-    dtype = master_dtype(tensor.dtype)
+    tensor, dtype = sharded_form(tensor), master_dtype(tensor.dtype)
     if isinstance(tensor, ShardedTensor):
         return shown_in(tensor.zero3_source.backing.read(dtype, tensor.device), tensor).clone()
     return tensor.detach().to(dtype, copy=True)
@@ -68,6 +69,7 @@ def _get(tensor: Tensor) -> Tensor:
 def _set(tensor: Tensor, value: Tensor) -> None:
     if value.numel() != tensor.numel():
         raise ValueError(f"The value has the shape {tuple(value.shape)}, which cannot fill {tuple(tensor.shape)}.")
+    tensor = sharded_form(tensor)
     if isinstance(tensor, ShardedTensor) and is_whole(tensor):
         dtype = master_dtype(tensor.dtype) if isinstance(tensor.zero3_source.backing, InStore) else tensor.dtype
         tensor.zero3_source.write(flat_in_order_of(blank_like(tensor), value.reshape(tensor.shape), dtype))

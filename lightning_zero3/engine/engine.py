@@ -22,7 +22,7 @@ from lightning_zero3.optim.offload import OffloadOptimizer
 from lightning_zero3.shards.placement import Options
 from lightning_zero3.storage import machine
 from lightning_zero3.storage.tiers import Role, Tier
-from lightning_zero3.tensor.sharded import ShardedTensor
+from lightning_zero3.tensor.sharded import Bindable
 
 T = TypeVar("T")
 
@@ -51,7 +51,7 @@ class Engine:
 
     def before(self, collective: str, value: T = None, group: Any = None) -> T:  # type: ignore[assignment]
         """Wait for all ranks, before a collective of Lightning's, in which a failed peer would go unnoticed."""
-        plain: Any = value.clone() if isinstance(value, ShardedTensor) else value
+        plain: Any = value.clone() if isinstance(value, Bindable) else value
         if self._world is not None and group in (None, torch.distributed.group.WORLD):
             self._world.exchange(f"{collective} of Lightning's")
         return plain

@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning_zero3.gradients.hooks import GradientHooks
 from lightning_zero3.model.parameter import PointerCopies
+from lightning_zero3.model.residency import Residency
 from lightning_zero3.planning.planner import FixedPlanner
 from lightning_zero3.planning.working_memory import WorkingMemory
 from lightning_zero3.shards.cache import Pass
@@ -13,21 +14,29 @@ from lightning_zero3.shards.cache import Pass
 
 class Passes:
     def __init__(
-        self, planner: FixedPlanner, working: WorkingMemory, hooks: GradientHooks, pointer_copies: PointerCopies
+        self,
+        planner: FixedPlanner,
+        working: WorkingMemory,
+        hooks: GradientHooks,
+        pointer_copies: PointerCopies,
+        residency: Residency,
     ) -> None:
         self._planner, self._working, self._hooks, self._pointer_copies = planner, working, hooks, pointer_copies
+        self._residency = residency
 
     @contextmanager
     def forward(self, batch: Any, training: bool) -> Iterator[None]:
         """Around one of the module's steps: make room for the batch, and prefetch weights."""
-        with self._planner.batch(batch, training), self._prefetching(Pass.FORWARD if training else Pass.EVALUATION):
+        kind = Pass.FORWARD if training else Pass.EVALUATION
+        with self._planner.batch(batch, training), self._residency.passing(training or None), self._prefetching(kind):
             yield
 
     @contextmanager
     def backward(self) -> Iterator[None]:
         """Around backward. On leaving, the gradients are averaged over the ranks. Collective."""
-        with self._planner.backward(), self._prefetching(Pass.BACKWARD), self._hooks.backward():
-            yield
+        with self._planner.backward(), self._residency.passing(False), self._prefetching(Pass.BACKWARD):
+            with self._hooks.backward():
+                yield
 
     @contextmanager
     def _prefetching(self, kind: Pass) -> Iterator[None]:

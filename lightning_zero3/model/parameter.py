@@ -8,7 +8,7 @@ sparse or itself part of a graph.
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ from lightning_zero3.model.construction import InitShard
 from lightning_zero3.ops.master import REST_DTYPE
 from lightning_zero3.shards.chunk import InSlot, Slot
 from lightning_zero3.storage.tiers import HOST
+from lightning_zero3.tensor.resident import PlainContents
 from lightning_zero3.tensor.sharded import (
     POINTER_COPIES_KEPT,
     ShardedTensor,
@@ -58,7 +59,15 @@ class PointerCopies:
 
 
 class BoundParameter:
-    def __init__(self, parameter: Tensor, backing: InSlot, hooks: GradientHooks, pointer_copies: PointerCopies) -> None:
+    def __init__(
+        self,
+        parameter: Tensor,
+        backing: InSlot,
+        hooks: GradientHooks,
+        pointer_copies: PointerCopies,
+        leave_views_behind: Callable[["BoundParameter"], None],
+    ) -> None:
+        self._leave_views_behind = leave_views_behind
         self.slot: Slot = backing.slot
         self.backing, self.keep_alive, self._hooks = backing, pointer_copies.keep, hooks
         source = Source(self.slot.name, self.slot.span.numel, backing)
@@ -80,10 +89,17 @@ class BoundParameter:
     def is_bound(self) -> bool:
         return getattr(self.parameter, "zero3_binding", None) is self
 
+    @property
+    def contents(self) -> PlainContents | None:
+        """None unless the parameter is resident."""
+        return vars(self.parameter).get("zero3_contents")
+
     def unbind(self) -> None:
         """Leave the parameter a sharded tensor that nothing updates. Its accumulated gradient is dropped."""
         self._hooks.owners.pop(self.slot, None)
         if self.is_bound:
+            if self.contents is not None:
+                self.contents.withdraw()
             self.parameter.zero3_binding = None
             if self._hook is not None:
                 self._hook.remove()
@@ -95,12 +111,12 @@ class BoundParameter:
                 f"The gradient of {self.slot.name} cannot be used now: part of it is averaged over the ranks and part "
                 "is not. Use it in `on_after_backward` or later, and get other gradients from `torch.autograd.grad`."
             )
-            return parameter.zero3_like(parameter, Source(why, parameter.numel(), Unreadable(parameter.dtype, why)))
+            return wrap(Source(why, parameter.numel(), Unreadable(parameter.dtype, why)), parameter, parameter.device)
         if (plain := plain_gradient(parameter)) is not None or not hooks.shows_sum(self.slot):
             return plain
         source, gradient = hooks.accumulators.source(self.slot), self._last_gradient()
         if gradient is None or gradient.dtype != parameter.dtype or not shows_source(gradient, source, parameter):
-            gradient = parameter.zero3_like(parameter, source)
+            gradient = wrap(source, parameter, parameter.device)
             self._last_gradient = weakref.ref(gradient)
         return gradient
 
@@ -121,6 +137,8 @@ class BoundParameter:
 
     def assign(self, value: Tensor) -> None:
         if has_same_type(self.parameter, value):
+            if self.contents is not None and not torch_private.has_memory_to_itself(self.contents.plain):
+                self._leave_views_behind(self)
             replace_values(self.parameter, value)
         else:  # It no longer fits its slot. The next forward pass gives it another.
             gradient = self.gradient() if value.shape == self.parameter.shape else None
@@ -141,7 +159,18 @@ class BoundParameter:
             torch_private.run_hook_last(self.parameter, self._hook)
 
     def _on_gradient(self, parameter: Tensor) -> None:
+        if parameter is not self.parameter:  # The graph was made before the parameter's contents were exchanged.
+            gradient, earlier = plain_gradient(parameter), plain_gradient(self.parameter)
+            set_plain_gradient(parameter, None)
+            if gradient is not None:
+                set_plain_gradient(self.parameter, gradient if earlier is None else earlier + gradient)
         self._hooks.arrive(self)
+
+
+def as_sharded(parameter: Tensor) -> AbstractContextManager[None]:
+    """Within the block, a resident parameter is a sharded one."""
+    contents = vars(parameter).get("zero3_contents")
+    return nullcontext() if contents is None else contents.hidden()
 
 
 def binding_of(parameter: Tensor) -> BoundParameter | None:

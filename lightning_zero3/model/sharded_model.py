@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from lightning_zero3.gradients.hooks import GradientHooks
 from lightning_zero3.model.construction import InitShard, gather_init_shards
 from lightning_zero3.model.parameter import BoundParameter, PointerCopies, binding_of
+from lightning_zero3.model.residency import Residency
 from lightning_zero3.model.validation import check_parameters, check_untied
 from lightning_zero3.ops.master import REST_DTYPE
 from lightning_zero3.shards.cache import DeviceCache
@@ -68,7 +69,7 @@ class ShardedModel:
         self.module, self._store, self._cache, self._hooks = module, store, cache, hooks
         self._world, self._chunk_bytes, self._autocast = store.world, chunk_bytes, autocast
         self.bound: list[BoundParameter] = []
-        self.pointer_copies = PointerCopies()
+        self.pointer_copies, self.residency = PointerCopies(), Residency(module, store)
         self._chunk_numbers, self._slot_numbers = count(), count()
 
     def shard(self, everywhere: bool = False) -> None:
@@ -92,6 +93,7 @@ class ShardedModel:
         nbytes = sum(allocator.footprint(plan.layout, plan.itemsize, Role.WEIGHTS) for plan in plans)
         allocator.require(Role.WEIGHTS, Counter({Role.WEIGHTS: nbytes}))
         self._cache.expect([self._shard_chunk(plan).weight for plan in plans])
+        self.residency.track(self.bound)
         compiler.recheck_parameters(self.module)
         if everywhere:
             gather_init_shards(self._world)
@@ -104,6 +106,7 @@ class ShardedModel:
         self.pointer_copies.clear()
         for item in bound:
             item.unbind()
+        self.residency.track(())
         self._store.close(together)
         parameters = [item.parameter for item in bound]
         whole = together and self._has_room_for(sum(parameter.nbytes for parameter in parameters))
@@ -129,6 +132,7 @@ class ShardedModel:
                 self._hooks.accumulators.clear(item.slot)
                 item.unbind()
             self.bound = self._still_bound()
+            self.residency.track(self.bound)
             emptied = {item.slot.chunk for item in gone} - {item.slot.chunk for item in self.bound}
             self._cache.forget(chunk.weight for chunk in emptied)
             for chunk in emptied:
@@ -147,7 +151,8 @@ class ShardedModel:
         chunk.fill(own)
         for (name, parameter), span in zip(members.items(), layout.spans, strict=True):
             backing = InSlot(Slot(next(self._slot_numbers), name, chunk, span), self._cache)
-            self.bound.append(BoundParameter(parameter, backing, self._hooks, self.pointer_copies))
+            parts = self._hooks, self.pointer_copies, self.residency.leave_views_behind
+            self.bound.append(BoundParameter(parameter, backing, *parts))
         host.trim_heap(chunk.weight.nbytes)  # Or the model would be in memory twice until the last chunk.
         return chunk
 

@@ -11,7 +11,7 @@ from lightning_zero3.distributed.world import World
 from lightning_zero3.storage import machine
 from lightning_zero3.storage.sizes import format_bytes
 from lightning_zero3.tensor.layout import is_dense
-from lightning_zero3.tensor.sharded import ShardedTensor
+from lightning_zero3.tensor.sharded import Bindable, ShardedTensor
 
 _LONGEST_LIST = 10_000  # A longer one is data.
 
@@ -37,7 +37,7 @@ def check_parameters(
 
 def check_untied(parameters: dict[str, nn.Parameter]) -> None:
     """Raise for sharded parameters that would share memory in plain torch. Call it between steps."""
-    sources = {name: p.zero3_source for name, p in parameters.items() if isinstance(p, ShardedTensor)}
+    sources = {name: p.zero3_source for name, p in parameters.items() if isinstance(p, Bindable)}
     owners = {source: name for name, source in sources.items()}
     for name, source in sources.items():
         twin = source.twin() if source.twin else None

@@ -23,7 +23,7 @@ from lightning_zero3.optim import unfused
 from lightning_zero3.optim.fused import FusedStep
 from lightning_zero3.planning.planner import FixedPlanner
 from lightning_zero3.storage.tiers import HOST, Role
-from lightning_zero3.tensor.sharded import ShardedTensor, on_host, refusing_pointers, wrap
+from lightning_zero3.tensor.sharded import Bindable, ShardedTensor, on_host, refusing_pointers, wrap
 from lightning_zero3.torch_private import compiler
 
 optimizers_in_use: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()  # To find a parameter's state by.
@@ -75,7 +75,7 @@ class OffloadOptimizer:
         }
 
         def keep_on_host(value: Any, parameter: Tensor | None) -> Any:
-            if isinstance(parameter, ShardedTensor) and unfused.is_per_element(value, parameter):
+            if isinstance(parameter, Bindable) and unfused.is_per_element(value, parameter):
                 if isinstance(value, ShardedTensor):  # Its values stay in their file until their turn comes.
                     return wrap(value.zero3_source, value, parameter.device)
                 return on_host(value.to(HOST), parameter.device, "loaded optimizer state")

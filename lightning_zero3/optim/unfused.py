@@ -5,13 +5,13 @@ masters meanwhile, since `p.copy_(p - small)` in 16 bits would lose the update.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from lightning_zero3.model.parameter import BoundParameter
+from lightning_zero3.model.parameter import BoundParameter, as_sharded
 from lightning_zero3.ops.master import master_dtype
 from lightning_zero3.shards.flat_buffer import PlacementGroup
 from lightning_zero3.shards.store import InBuffer, ShardStore
@@ -57,11 +57,12 @@ def is_per_element(value: object, parameter: Tensor) -> bool:
 
 @contextmanager
 def showing_masters(bound: Sequence[BoundParameter]) -> Iterator[None]:
-    _show_masters(bound, True)
-    try:
+    with ExitStack() as stack:
+        for item in bound:
+            stack.enter_context(as_sharded(item.parameter))
+        stack.callback(_show_masters, bound, False)
+        _show_masters(bound, True)
         yield
-    finally:
-        _show_masters(bound, False)
 
 
 def _show_masters(bound: Iterable[BoundParameter], shown: bool) -> None:

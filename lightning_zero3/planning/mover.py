@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 
 from lightning_zero3.gradients.accumulators import Accumulators
+from lightning_zero3.model.residency import Residency
 from lightning_zero3.planning.plan import Claim, count_kept
 from lightning_zero3.shards.cache import DeviceCache, Pass
 from lightning_zero3.shards.flat_buffer import FlatBuffer, PlacementGroup
@@ -17,9 +18,11 @@ _HOST_MARGIN = 0.03  # Of the host's budget, for the rest of the process to grow
 
 
 class Mover:
-    def __init__(self, store: ShardStore, cache: DeviceCache, accumulators: Accumulators, probe: MemoryProbe) -> None:
+    def __init__(
+        self, store: ShardStore, cache: DeviceCache, accumulators: Accumulators, residency: Residency, probe: MemoryProbe
+    ) -> None:
         self._store, self._cache, self._accumulators, self._probe = store, cache, accumulators, probe
-        self._allocator = store.allocator
+        self._allocator, self._residency = store.allocator, residency
 
     @property
     def device_bytes(self) -> int:
@@ -93,6 +96,7 @@ class Mover:
         return freed_bytes > 0
 
     def _offload(self, buffer: FlatBuffer) -> None:
+        self._residency.release(buffer)
         spills = buffer.role in self._allocator.spilling and buffer.shard.nbytes > self.host_room_bytes
         self._store.move(buffer, Tier.DISK if spills else Tier.HOST)
 
@@ -118,7 +122,7 @@ class Mover:
         tiers = self._allocator.tiers
         if tiers[Role.STATE] in (Tier.HOST, Tier.DISK) and _is_trained(buffers):
             return []  # The CPU would have to fetch the weights that it updates. They are cached instead.
-        return [buffer for buffer in buffers if tiers[buffer.role] is None]
+        return [buffer for buffer in buffers if tiers[buffer.role] is None and not self._residency.is_pinned(buffer)]
 
     def _claim(
         self, buffers: list[FlatBuffer], movable: list[FlatBuffer], promised_bytes: int, accumulating: bool

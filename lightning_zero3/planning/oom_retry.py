@@ -1,7 +1,8 @@
 """Catches an operator that runs out of device memory, has memory given back, and runs the operator again.
 
 torch's allocator has no hook that could do so, which leaves a dispatch mode. That costs 15 µs an operator, so the
-planner suspends it for the passes whose needs it knows.
+planner suspends it for the passes whose needs it knows. In a hook that runs very many operators, such as `generate`,
+it stands down until the next batch if half of the device is free.
 """
 
 import os
@@ -12,9 +13,12 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from lightning_zero3 import torch_private
 from lightning_zero3.tensor.view import SourceView
+
+_MANY_OPERATORS = 500
 
 _is_composite = cache(torch_private.is_composite)
 
@@ -22,10 +26,18 @@ _is_composite = cache(torch_private.is_composite)
 class OomRetryMode(torch_private.DispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, device: torch.device, rescue: Callable[[], bool], after_operator: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        rescue: Callable[[], bool],
+        after_operator: Callable[[], None],
+        may_stand_down: Callable[[], bool],
+    ) -> None:
         """`rescue` says whether it has freed anything."""
         super().__init__()
         self._device, self._rescue, self._after_operator = device, rescue, after_operator
+        self._may_stand_down, self._operators, self._stood_down = may_stand_down, 0, False
+        self._hook: RemovableHandle | None = None
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -38,6 +50,16 @@ class OomRetryMode(torch_private.DispatchMode):
     def disarm(self) -> None:
         torch_private.remove_dispatch_mode(self)
         _armed.discard(self)
+        self._stood_down = False
+        self.resume()
+
+    def resume(self) -> None:
+        """Undo standing down, and count operators anew."""
+        if self._stood_down:
+            torch_private.add_dispatch_mode(self)
+        self._operators, self._stood_down = 0, False
+        if self._hook is not None:
+            self._hook.remove()
 
     def suspended(self) -> AbstractContextManager[None]:
         return torch_private.without_dispatch_mode(self)
@@ -57,7 +79,16 @@ class OomRetryMode(torch_private.DispatchMode):
             return operator(*args, **kwargs)
         result = self._retrying(operator, args, kwargs)
         self._after_operator()
+        self._operators += 1
+        if self._operators == _MANY_OPERATORS and self._may_stand_down():
+            # A mode cannot leave the stack from inside its own dispatch, so it does at the next module's call.
+            self._hook = torch.nn.modules.module.register_module_forward_pre_hook(self._stand_down)
         return result
+
+    def _stand_down(self, *_: object) -> None:
+        if self._hook is not None and torch_private.remove_dispatch_mode(self):
+            self._hook.remove()
+            self._stood_down = True
 
     def _retrying(self, operator: torch_private.Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         """An operator allocates before it writes, but may draw random numbers before that."""

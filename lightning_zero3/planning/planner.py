@@ -25,6 +25,7 @@ from lightning_zero3.planning.report import describe_plan, describe_shortage
 from lightning_zero3.planning.working_memory import WorkingMemory
 from lightning_zero3.shards.flat_buffer import PlacementGroup
 from lightning_zero3.shards.store import ShardStore
+from lightning_zero3.storage import machine
 from lightning_zero3.storage.memory_probe import MemoryProbe
 from lightning_zero3.storage.tiers import Role, Tier
 
@@ -32,6 +33,7 @@ HEADROOM_SHARE = 0.2  # Of the activations, for the gaps between the allocator's
 # Shares of the device.
 FIRST_SLACK, _MORE_SLACK, _MOST_SLACK = 0.02, 0.01, 0.1  # Left free besides. It grows while the allocator stalls.
 _WORTH_A_MOVE = 0.01
+_CROWDED = 0.25  # With less than this to spare, memory is watched in every pass.
 _WORTH_RETRYING = 0.001  # Smaller weights, with all their state, fit into the slack.
 
 WINDOW_BYTES = 3 << 29  # Room to prefetch, to recompute a layer without a second fetch, and for gradients in transit.
@@ -41,22 +43,39 @@ _LOOK_EVERY_S = 0.003  # A reading builds a dictionary of all the statistics, to
 class FixedPlanner:
     """For when the user has named every tier, and for the CPU accelerator."""
 
+    def __init__(self, model: ShardedModel, store: ShardStore, fitting: bool) -> None:
+        self._model, self._store, self._residency, self._fitting = model, store, model.residency, fitting
+        self._has_seen_a_batch, self._room_for_casts = False, True
+
     def notice_weights(self) -> None:
         """Call once a module has been sharded."""
+        if self._store.device.type == "cuda":  # State comes later, and takes six times what the casts do.
+            self._room_for_casts = 8 * self._cast_bytes() < machine.free_device_bytes(self._store.device) / 2
 
-    def batch(self, batch: Any, training: bool) -> AbstractContextManager[None]:
-        """Around one of the module's steps."""
-        return nullcontext()
+    @contextmanager
+    def batch(self, batch: Any, training: bool) -> Iterator[None]:
+        """Around one of the module's steps. The first runs sharded, and shows which parameters are compiled."""
+        if self._has_seen_a_batch:
+            self._residency.expose(self._store.allocator.offloads_weights, self._room_for_casts)
+        self._has_seen_a_batch |= training == self._fitting
+        yield
 
     def backward(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def step(self, promised: Mapping[PlacementGroup, int]) -> AbstractContextManager[None]:
+    @contextmanager
+    def step(self, promised: Mapping[PlacementGroup, int]) -> Iterator[None]:
         """Around our part of an optimizer's step, which will add the `promised` bytes to each group. Collective."""
-        return nullcontext()
+        self._residency.check()
+        yield
+        self._residency.await_updates()
 
     def close(self) -> None:
         pass
+
+    def _cast_bytes(self) -> int:
+        """Return what autocast's 16-bit copies of all the weights would take."""
+        return sum(2 * bound.slot.span.numel for bound in self._model.bound if bound.slot.chunk.is_cast)
 
 
 class Planner(FixedPlanner):
@@ -71,10 +90,11 @@ class Planner(FixedPlanner):
         fitting: bool,
     ) -> None:
         """`limit_bytes` is the user's `device_memory`, and `tell` gets what the user should read."""
-        self._model, self._store, self._allocator, self._working = model, store, store.allocator, working
-        self._probe, self._limit_bytes, self._tell, self._fitting = probe, limit_bytes, tell, fitting
-        self._mover, self._demand = Mover(store, working.cache, working.accumulators, probe), Demand()
-        self._retry_mode = OomRetryMode(store.device, self._rescue, self._look)
+        super().__init__(model, store, fitting)
+        self._allocator, self._working = store.allocator, working
+        self._probe, self._limit_bytes, self._tell = probe, limit_bytes, tell
+        self._mover, self._demand = Mover(store, working.cache, working.accumulators, model.residency, probe), Demand()
+        self._retry_mode = OomRetryMode(store.device, self._rescue, self._look, self._has_room_in_hook)
         self._capacity, self._slack = probe.capacity_bytes(), FIRST_SLACK
         self._most_working_bytes: float = working.limit_bytes  # Until the program has been measured.
         self._reading, self._held_bytes_then, self._next_look = probe.read(), self._held_bytes(), 0.0
@@ -83,7 +103,7 @@ class Planner(FixedPlanner):
         self._batches, self._accumulating = 0, False
         self._planned_for: tuple[int, bool] | None = None
         self._planned_room = self._told_bytes = -1
-        self._took_more, self._window_bytes = False, 0
+        self._took_more, self._window_bytes, self._casts_bytes, self._room_for_casts = False, 0, 0, False
         working.cache.on_read = self._look
 
     def notice_weights(self) -> None:
@@ -91,20 +111,30 @@ class Planner(FixedPlanner):
         weight_bytes = sum(buffer.nbytes for buffer in set(weights))
         largest_bytes = max((buffer.nbytes for buffer in weights), default=0)
         self._window_bytes = min(WINDOW_BYTES + 3 * largest_bytes, weight_bytes, self._capacity // 8)
+        self._casts_bytes = self._cast_bytes()
         self._retry_mode.disarm()
         if weight_bytes > _WORTH_RETRYING * self._capacity:
             self._retry_mode.arm()
 
     @contextmanager
     def batch(self, batch: Any, training: bool) -> Iterator[None]:
+        self._retry_mode.resume()
         self._measure()
         if not self._fitting and self._batches and not self._allocator.gathers_weights:
             self._most_working_bytes = math.inf
+            if self._store.world.size == 1 and self._familiar and not self._depth:  # No step will come to do it.
+                with self._retry_mode.suspended(), self._store.steady():
+                    self._replan({})
+                self._planned_for = self._allocator.changes, self._accumulating
         self._batches += training == self._fitting
         stage = training, sum(bound.parameter.requires_grad for bound in self._model.bound)
         self._capacity = self._probe.capacity_bytes()
         self._familiar = self._demand.begin(stage, size_of(batch), self._reading.allocated_bytes - self._held_bytes())
+        if not self._familiar:
+            self._residency.withdraw()
         self._make_room()
+        if self._familiar and self._mover.device_bytes:
+            self._expose()
         with self._passing():
             yield
         if not training:
@@ -118,7 +148,7 @@ class Planner(FixedPlanner):
 
     @contextmanager
     def step(self, promised: Mapping[PlacementGroup, int]) -> Iterator[None]:
-        with self._retry_mode.suspended(), self._store.steady():
+        with self._retry_mode.suspended(), self._store.steady(), super().step(promised):
             self._measure()
             self._demand.end_step()
             self._accumulating, self._batches = self._accumulating or self._batches > 1, 0
@@ -161,6 +191,18 @@ class Planner(FixedPlanner):
             raise
         finally:
             self._depth -= 1
+            self._retry_mode.resume()
+
+    def _expose(self) -> None:
+        spare_bytes, offloads = self._room_bytes() - self._mover.device_bytes, self._allocator.offloads_weights
+        # Once the casts are made they count as the program's own, so they need no room a second time.
+        self._room_for_casts = not offloads and (self._room_for_casts or spare_bytes > 2 * self._casts_bytes)
+        unused_bytes = self._capacity - self._demand.nbytes - self._mover.device_bytes
+        with self._retry_mode.suspended(), self._store.steady():
+            self._residency.expose(offloads or unused_bytes < _CROWDED * self._capacity, self._room_for_casts)
+
+    def _has_room_in_hook(self) -> bool:
+        return not self._depth and 2 * self._probe.read().allocated_bytes < self._capacity
 
     def _is_worth_telling(self) -> bool:
         return self._told_bytes < 0 or abs(self._told_bytes - self._mover.device_bytes) > _WORTH_A_MOVE * self._capacity

@@ -58,7 +58,7 @@ class DeviceCache:
         self._positions = {buffer: position for position, buffer in enumerate(self._expected)}
         try:
             yield
-            self._orders[kind] = list(self._seen) or self._expected
+            self._orders[kind] = _merged(self._expected, self._seen) if self._seen else self._expected
         finally:
             self._expected, self._positions, self._seen = outer
 
@@ -124,3 +124,10 @@ class DeviceCache:
             if buffer.whole is not None and not self._store.updates.reached(buffer.sequence_number):
                 return
             self._bring(buffer)
+
+
+def _merged(expected: list[FlatBuffer], seen: Iterable[FlatBuffer]) -> list[FlatBuffer]:
+    """Return the order that was seen. Exposed buffers are read unseen, so they keep their places."""
+    others = (buffer for buffer in seen if not buffer.is_exposed)
+    kept = [buffer if buffer.is_exposed else next(others, None) for buffer in expected]
+    return [*filter(None, kept), *others]

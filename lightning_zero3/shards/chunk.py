@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_zero3.ops.master import REST_DTYPE, Master, master_dtype
+from lightning_zero3.ops.master import REST_DTYPE, Master, encode, master_dtype
 from lightning_zero3.shards.cache import DeviceCache
 from lightning_zero3.shards.flat_buffer import FlatBuffer, PlacementGroup
 from lightning_zero3.shards.store import InStore, ShardStore
 from lightning_zero3.storage.staging import copy, write_shards
-from lightning_zero3.storage.tiers import Role
+from lightning_zero3.storage.tiers import Role, Tier
 from lightning_zero3.tensor.layout import Layout, Span
 
 
@@ -32,7 +32,7 @@ class Chunk:
         self, store: ShardStore, index: int, name: str, layout: Layout, dtype: torch.dtype, read_as: torch.dtype
     ) -> None:
         """`name` is that of its first parameter."""
-        self.store, self.index, self.layout, self.dtype = store, index, layout, dtype
+        self.store, self.index, self.layout, self.dtype, self._read_as = store, index, layout, dtype, read_as
         self.name, self.placement_group = f"chunk {index} ({name})", PlacementGroup()
         self.weight = store.allocate(self.name, layout, read_as, Role.WEIGHTS, self.placement_group)
         self.rest: FlatBuffer | None = None
@@ -46,6 +46,30 @@ class Chunk:
     @property
     def lacks_master(self) -> bool:
         return self.rest is None and self.dtype in REST_DTYPE
+
+    @property
+    def is_cast(self) -> bool:
+        """Whether autocast makes operators read another dtype than the parameters'."""
+        return self._read_as != self.dtype
+
+    def store_for_operators(self) -> None:
+        """Make `weight` hold the parameters' own dtype, as resident parameters need. For a lone rank's device."""
+        if self.weight.dtype != self.dtype:
+            for buffer in self.buffers:
+                self.store.reader.wait(buffer)
+            self.store.retype(self.weight, self.dtype, Master(*(buffer.memory for buffer in self.buffers)).value())
+            self.rest = None
+
+    def store_for_fetching(self) -> None:
+        """Undo `store_for_operators` in the host's memory, if that has room: it halves the bytes of each fetch."""
+        weight, store = self.weight, self.store
+        has_room = store.allocator.ledger.free(Tier.HOST) > 2 * weight.nbytes
+        if weight.dtype != self._read_as and weight.tier is Tier.HOST and has_room:
+            store.reader.wait(weight)
+            rounded, rest = encode(weight.memory, self._read_as)
+            self.rest = store.allocate(self.name, self.layout, rest.dtype, Role.WEIGHTS, self.placement_group)
+            copy(self.rest.shard, rest)
+            store.retype(weight, self._read_as, rounded)
 
     def fill(self, shard: Tensor) -> None:
         """Give this rank's shard its first values. Collective."""
@@ -80,10 +104,12 @@ class Slot:
 class InSlot(InStore):
     """A parameter's values."""
 
-    copies_lazily = True
-
     def __init__(self, slot: Slot, cache: DeviceCache) -> None:
         self.slot, self.store, self._cache = slot, slot.chunk.store, cache
+
+    @property
+    def copies_lazily(self) -> bool:  # type: ignore[override]
+        return not self.slot.chunk.weight.is_exposed
 
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]

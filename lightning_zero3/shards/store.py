@@ -74,6 +74,17 @@ class ShardStore:
             self.allocator.place(buffer, tier, buffer.whole is not None, buffer.shard)
             self.on_change(buffer)
 
+    def retype(self, buffer: FlatBuffer, dtype: torch.dtype, values: Tensor) -> None:
+        """Give a lone rank's buffer new memory in its tier, for `values` of another dtype."""
+        self.streams.drain("a change of dtype")
+        earlier, buffer.dtype = buffer.dtype, dtype
+        try:
+            self.allocator.place(buffer, buffer.tier, True, values)
+        except BaseException:
+            buffer.dtype = earlier
+            raise
+        self.on_change(buffer)
+
     @contextmanager
     def steady(self) -> Iterator[None]:
         """Keep every buffer where it is. Outside this block, any torch operator may set off a move."""

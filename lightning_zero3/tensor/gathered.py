@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lightning_zero3 import torch_private
 from lightning_zero3.tensor.dispatch import making_state
-from lightning_zero3.tensor.sharded import ShardedTensor
+from lightning_zero3.tensor.sharded import Bindable
 from lightning_zero3.tensor.view import values_of
 
 
@@ -23,7 +23,7 @@ def gathered(*items: Tensor | nn.Module) -> Iterator[list[Tensor]]:
     Tensors that are not sharded are yielded as they are, so the same code runs under any strategy.
     """
     originals = [tensor for item in items for tensor in ([item] if isinstance(item, Tensor) else item.parameters())]
-    sharded = {id(tensor): tensor for tensor in originals if isinstance(tensor, ShardedTensor)}
+    sharded = {id(tensor): tensor for tensor in originals if isinstance(tensor, Bindable)}
     with making_state(None):
         real = {key: tensor.clone() for key, tensor in sharded.items()}
     with ExitStack() as restore:
@@ -34,8 +34,8 @@ def gathered(*items: Tensor | nn.Module) -> Iterator[list[Tensor]]:
                     restore.callback(torch_private.put_in_place_of_parameter, module, name, parameter)
         yield [real.get(id(tensor), tensor) for tensor in originals]
     with torch.no_grad():
-        for key, tensor in sharded.items():
-            if not torch.equal(_bits(real[key]), _bits(values_of(tensor))):  # A write through a pointer leaves no mark.
+        for key, tensor in sharded.items():  # Values are compared, since a write through a pointer leaves no mark.
+            if not torch.equal(_bits(real[key]), _bits(values_of(tensor.data))):  # type: ignore[arg-type]
                 tensor.data.copy_(real[key])
 
 

@@ -24,7 +24,7 @@ from lightning_zero3.tensor.tracing import Outline
 from lightning_zero3.tensor.view import SourceView, blank_like, flat_in_order_of, is_whole, values_of
 from lightning_zero3.torch_private import compiler
 
-# The descriptors that `ShardedTensor` overrides.
+# The descriptors that are overridden here.
 _base_data: Any = Tensor.data
 _base_grad: Any = Tensor.grad
 
@@ -44,9 +44,39 @@ class Binding(Protocol):
 
 
 @compiler.never_compiled
-class ShardedTensor(SourceView):
+class Bindable(Tensor):
+    """A tensor whose `grad`, once it is bound to a slot, is in the accumulators."""
+
+    zero3_source: Source
     zero3_binding: Binding | None = None
     zero3_plain_class: type[Tensor] = Tensor  # What it was before it was sharded.
+
+    @property
+    def grad(self) -> Tensor | None:
+        return plain_gradient(self) if self.zero3_binding is None else self.zero3_binding.gradient()
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        if self.zero3_binding is None:
+            set_plain_gradient(self, value)
+        else:
+            self.zero3_binding.set_gradient(value)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    _grad = grad
+
+    def register_post_accumulate_grad_hook(self, hook: Any) -> Any:
+        handle = Tensor.register_post_accumulate_grad_hook(self, hook)
+        if self.zero3_binding is not None:
+            self.zero3_binding.keep_hook_last()
+        return handle
+
+
+@compiler.never_compiled
+class ShardedTensor(Bindable, SourceView):
     zero3_pointer_copy: Tensor | None = None
 
     __torch_function__ = torch_private.no_torch_function
@@ -88,29 +118,6 @@ class ShardedTensor(SourceView):
             backing.follow(self.zero3_source)
         else:
             become(self, value)
-
-    @property
-    def grad(self) -> Tensor | None:
-        return plain_gradient(self) if self.zero3_binding is None else self.zero3_binding.gradient()
-
-    @grad.setter
-    def grad(self, value: Tensor | None) -> None:
-        if self.zero3_binding is None:
-            set_plain_gradient(self, value)
-        else:
-            self.zero3_binding.set_gradient(value)
-
-    @grad.deleter
-    def grad(self) -> None:
-        self.grad = None
-
-    _grad = grad
-
-    def register_post_accumulate_grad_hook(self, hook: Any) -> Any:
-        handle = super().register_post_accumulate_grad_hook(hook)
-        if self.zero3_binding is not None:
-            self.zero3_binding.keep_hook_last()
-        return handle
 
     def data_ptr(self) -> int:
         """Return the address of a copy, for code that reads through a pointer, such as a Triton kernel."""
@@ -218,7 +225,7 @@ def become(tensor: Tensor, value: Tensor) -> None:
     was_sharded, is_sharded = isinstance(tensor, ShardedTensor), isinstance(value, ShardedTensor)
     tracing.drop_handle(tensor)
     if was_sharded and is_sharded:
-        _base_data.__set__(tensor, value)
+        torch_private.set_data(tensor, value)
     else:
         plain_class = getattr(tensor, "zero3_plain_class", type(tensor))
         gradient, old = plain_gradient(tensor), value.data

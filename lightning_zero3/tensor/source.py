@@ -51,6 +51,10 @@ class Source:
         self.twin: weakref.ref[Source] | None = None  # Whose memory this would share in plain torch.
         self._copies: list[weakref.ref[Source]] = []
 
+    @property
+    def has_lazy_copies(self) -> bool:
+        return any(copy is not None and isinstance(copy.backing, Cast) for copy in (each() for each in self._copies))
+
     def write(self, values: Tensor) -> None:
         self.release_copies()
         if not self.backing.write(values):

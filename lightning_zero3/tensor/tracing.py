@@ -93,6 +93,10 @@ def handle_of(view: SourceView) -> Tensor:
     return handle
 
 
+def was_compiled(tensor: Tensor) -> bool:
+    return "zero3_last_handle" in vars(tensor)
+
+
 def drop_handle(tensor: Tensor) -> None:
     """Invalidate the tensor's handle. Call it before the tensor gets another source."""
     if "zero3_last_handle" in vars(tensor):

@@ -3,6 +3,7 @@
 tests/test_torch_private.py checks each one, so a new torch that changes it fails there first.
 """
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
@@ -40,6 +41,26 @@ def swap_contents(tensor: Tensor, other: Tensor) -> None:
     for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         if getattr(tensor, hooks) is not None:
             setattr(tensor, hooks, getattr(tensor, hooks))  # Assigning them attaches them to the new contents.
+
+
+def set_data(tensor: Tensor, value: Tensor) -> None:
+    """`tensor.data = value`, past any override of that."""
+    torch._C.TensorBase.data.__set__(tensor, value)  # type: ignore[attr-defined]
+
+
+def copy_version(tensor: Tensor, source: Tensor) -> None:
+    """Give `tensor` the count of in-place changes that `source` has."""
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (source._version,))
+
+
+def other_references(tensor: Tensor) -> int:
+    """How many views, graph nodes and running operators refer to the tensor's contents."""
+    return tensor._use_count() - 1  # type: ignore[attr-defined]
+
+
+def is_wrapping_in_parameter() -> bool:
+    """Whether the method that asks was called by `nn.Parameter(tensor)`."""
+    return sys._getframe(2).f_code is torch.nn.Parameter.__new__.__code__
 
 
 def set_parameter_flag(tensor: Tensor, flag: bool) -> None:

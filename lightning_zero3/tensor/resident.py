@@ -1,0 +1,155 @@
+"""The resident parameter: an ordinary tensor on its chunk's device memory, so that no operator on it runs our Python.
+
+It is the same Python object as the sharded parameter, with other contents. Only reads are quick. Whatever changes the
+parameter, or would keep its memory, goes by the sharded form, so that it does the same wherever the weight is.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_zero3 import torch_private
+from lightning_zero3.tensor.sharded import Bindable, ShardedTensor, plain_gradient, set_plain_gradient, wrap
+from lightning_zero3.torch_private import compiler
+
+_ASSIGNMENTS = ("setitem", "iadd", "isub", "imul", "itruediv", "idiv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor")
+_IN_PLACE = {name for name in dir(Tensor) if name.endswith("_") and not name.startswith("_")} - {"requires_grad_"}
+_BY_THE_SHARDED_FORM = {*_IN_PLACE, *(f"__{name}__" for name in (*_ASSIGNMENTS, "reduce_ex", "deepcopy"))}
+
+
+def _with_sharded_methods(cls: type["ResidentParameter"]) -> type["ResidentParameter"]:
+    def method_for(name: str) -> Callable[..., Any]:
+        def method(self: "ResidentParameter", *args: Any, **kwargs: Any) -> Any:
+            with self.zero3_contents.hidden():
+                return getattr(self, name)(*args, **kwargs)
+
+        return method
+
+    for name in _BY_THE_SHARDED_FORM:
+        setattr(cls, name, method_for(name))
+    return cls
+
+
+@compiler.never_compiled
+@_with_sharded_methods
+class ResidentParameter(Bindable, nn.Parameter):
+    zero3_contents: "PlainContents"
+
+    @property
+    def data(self) -> Tensor:
+        return super().detach() if compiler.in_compiler() else sharded_form(self)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if value is not self:
+            with self.zero3_contents.hidden():
+                self.data = value
+
+    def detach(self) -> Tensor:
+        if torch_private.is_wrapping_in_parameter():  # It insists on getting a tensor of the class that it was given.
+            self.zero3_contents.hide()
+        return self.data
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return repr(nn.Parameter(super().detach(), self.requires_grad))
+
+
+def sharded_form(tensor: Tensor) -> Tensor:
+    """Return a sharded alias of a resident parameter, and any other tensor as it is."""
+    if not isinstance(tensor, ResidentParameter):
+        return tensor
+    with torch.inference_mode(False):
+        return wrap(tensor.zero3_source, tensor, tensor.device)
+
+
+class PlainContents:
+    """Makes a sharded parameter resident, until `withdraw`.
+
+    A graph refers to a tensor's contents, not to the Python object. So `hidden` puts the same contents back, and
+    contents that have left keep the parameter's hooks, which hand on any gradient that still arrives there.
+    """
+
+    def __init__(self, parameter: ShardedTensor, memory: Tensor) -> None:
+        """`memory` is flat."""
+        self.parameter, self._depth = parameter, 1
+        self._aside: Tensor = self._tensor_on(memory).as_subclass(nn.Parameter)  # The plain contents, while hidden.
+        self.address = self._aside.data_ptr()
+        vars(parameter)["zero3_contents"] = self
+        self._show()
+
+    @property
+    def plain(self) -> Tensor:
+        return self._aside if self._depth else self.parameter
+
+    def is_idle(self, graphs_are_spent: bool) -> bool:
+        """Whether nothing but the parameter needs these contents."""
+        plain = self.plain
+        return is_in_no_graph(plain, graphs_are_spent) and torch_private.has_memory_to_itself(plain)
+
+    def hide(self) -> None:
+        self._depth += 1
+        if self._depth == 1:
+            self._aside = self._swap_in(sharded_form(self.parameter))
+            self._aside.__class__ = nn.Parameter
+
+    @contextmanager
+    def hidden(self) -> Iterator[None]:
+        """Within the block, the parameter is sharded."""
+        self.hide()
+        try:
+            yield
+        finally:
+            if vars(self.parameter).get("zero3_contents") is self:
+                self._show()
+
+    def move_to(self, memory: Tensor) -> None:
+        """Follow the weight to new memory. Views stay on the old."""
+        torch_private.set_data(self.plain, self._tensor_on(memory))
+        self.address = self.plain.data_ptr()
+
+    def withdraw(self, frees_memory: bool = False) -> None:
+        """Leave the parameter sharded. With `frees_memory`, not even a spent graph keeps the weight's memory."""
+        self.hide()
+        del vars(self.parameter)["zero3_contents"]
+        if frees_memory:
+            torch_private.set_data(self._aside, self._aside.new_empty(()).expand(self._aside.shape))
+            torch.autograd.graph.increment_version(self._aside)  # A graph that does read it must fail.
+
+    def _show(self) -> None:
+        self._depth -= 1
+        if self._depth:
+            return
+        parameter, plain = self.parameter, self._aside
+        if _geometry(parameter) != _geometry(plain):  # By `t_` or the like.
+            torch_private.set_data(plain, plain.detach().as_strided(*_geometry(parameter)))
+        plain.__class__ = ResidentParameter
+        vars(self._swap_in(plain))["zero3_source"] = parameter.zero3_source
+        del self._aside
+
+    def _swap_in(self, other: Tensor) -> Tensor:
+        """Exchange contents with `other`, and return it. The version and a waiting gradient stay the parameter's."""
+        parameter, gradient = self.parameter, plain_gradient(self.parameter)
+        set_plain_gradient(parameter, None)
+        torch_private.copy_version(other, parameter)
+        torch_private.swap_contents(parameter, other)
+        set_plain_gradient(parameter, gradient)
+        return other
+
+    def _tensor_on(self, memory: Tensor) -> Tensor:
+        """The parameter's geometry on a storage of its own, whose use count then tells of this parameter's views."""
+        start = int(memory.storage_offset()) * memory.element_size()
+        with torch.inference_mode(False):
+            storage = memory.untyped_storage()[start : start + memory.nbytes]
+            return memory.new_empty(0).set_(storage, 0, self.parameter.shape, self.parameter.stride())
+
+
+def is_in_no_graph(parameter: Tensor, graphs_are_spent: bool) -> bool:
+    """Whether no view or graph refers to a parameter. A loss that is kept after backward still holds its accumulator."""
+    return torch_private.other_references(parameter) <= (graphs_are_spent and parameter.requires_grad)
+
+
+def _geometry(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
