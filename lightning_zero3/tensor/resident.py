@@ -40,7 +40,8 @@ class ResidentParameter(Bindable, nn.Parameter):
 
     @property
     def data(self) -> Tensor:
-        return super().detach() if compiler.in_compiler() else sharded_form(self)
+        is_for_torch = compiler.in_compiler() or torch_private.in_dispatch()
+        return super().detach() if is_for_torch else sharded_form(self)
 
     @data.setter
     def data(self, value: Tensor) -> None:
@@ -75,7 +76,7 @@ class PlainContents:
     def __init__(self, parameter: ShardedTensor, memory: Tensor) -> None:
         """`memory` is flat."""
         self.parameter, self._depth = parameter, 1
-        self._aside: Tensor = self._tensor_on(memory).as_subclass(nn.Parameter)  # The plain contents, while hidden.
+        self._aside: Tensor = self._tensor_on(memory)  # The plain contents, while hidden.
         self.address = self._aside.data_ptr()
         vars(parameter)["zero3_contents"] = self
         self._show()
@@ -143,7 +144,8 @@ class PlainContents:
         start = int(memory.storage_offset()) * memory.element_size()
         with torch.inference_mode(False):
             storage = memory.untyped_storage()[start : start + memory.nbytes]
-            return memory.new_empty(0).set_(storage, 0, self.parameter.shape, self.parameter.stride())
+            values = memory.new_empty(0).set_(storage, 0, self.parameter.shape, self.parameter.stride())
+            return nn.Parameter(values, requires_grad=False)
 
 
 def is_in_no_graph(parameter: Tensor, graphs_are_spent: bool) -> bool:

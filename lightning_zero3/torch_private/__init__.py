@@ -87,6 +87,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def in_dispatch() -> bool:
+    """Whether this runs inside a `__torch_dispatch__`."""
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(DispatchKey.PythonTLSSnapshot)
+
+
 def argument_names(operator: Operator) -> list[str]:
     return [argument.name for argument in operator._schema.arguments]
 

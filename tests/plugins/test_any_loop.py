@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from tests.support.oracle import (
     CROWDED,
     NO_WRAPPER,
+    ON_DEVICE,
     STARVED,
     WIDTH,
     Program,
@@ -232,7 +233,8 @@ class RecordsHooks(Program):
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize("program", LOOPS)
 def test_loop(ranks, program, size):
-    assert_matches_ddp(ranks(size), program.main, CROWDED, STARVED, delays=size == 1)
+    resident = [ON_DEVICE] if size == 1 else []
+    assert_matches_ddp(ranks(size), program.main, CROWDED, STARVED, *resident, delays=size == 1)
 
 
 class KeepsTheGradientsGraph(Program):

@@ -235,7 +235,8 @@ class RankZeroLooks(Program):
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize("program", MODELS)
 def test_model(ranks, program, size):
-    assert_matches_ddp(ranks(size), program.main, CROWDED, STARVED, delays=size == 1)
+    resident = [ON_DEVICE] if size == 1 else []
+    assert_matches_ddp(ranks(size), program.main, CROWDED, STARVED, *resident, delays=size == 1)
 
 
 @pytest.mark.parametrize("program", [ExpertsByRank, RankZeroLooks, EditedInPlace])
@@ -306,7 +307,7 @@ class Grows(Program):
 
 
 def test_parameters_added_and_replaced_in_training(ranks):
-    assert_matches_ddp(ranks(1), Grows.main, CROWDED, STARVED)
+    assert_matches_ddp(ranks(1), Grows.main, CROWDED, STARVED, ON_DEVICE)
 
 
 def _weights_after_growing():

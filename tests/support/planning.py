@@ -81,11 +81,11 @@ def observe_on_card(program, options, card, **settings):
     return seen, list(_usages), told, card.failures
 
 
-def run(pool, program, capacity, options=(), card=Card, **settings):
+def run(pool, program, capacity, options=(), card=Card, tolerance=1e-5, **settings):
     """Checks the numbers against DDP's. Returns rank 0's usage after each batch, its messages and its failures."""
     settings = {"max_epochs": 1, "num_sanity_val_steps": 0, "use_distributed_sampler": False} | settings
     results = pool.run(observe_on_card, program, CHUNKS | dict(options), card(capacity), **settings)
-    assert_same(pool.run(observe, program.main, DDP, **settings), [seen for seen, *_ in results])
+    assert_same(pool.run(observe, program.main, DDP, **settings), [seen for seen, *_ in results], tolerance)
     return results[0][1:]
 
 
