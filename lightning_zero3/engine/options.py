@@ -11,6 +11,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import TypeVar
 
+import torch
 from torch.distributed import default_pg_timeout
 
 from lightning_zero3.shards.placement import Fetch, Options, Route
@@ -19,6 +20,7 @@ from lightning_zero3.storage.tiers import Tier
 T = TypeVar("T")
 
 _TIERS = {"auto": None, "none": Tier.DEVICE, "cpu": Tier.HOST, "nvme": Tier.DISK}
+_GRADIENT_DTYPES = {"auto": None, "bfloat16": torch.bfloat16}
 SWITCH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _UNITS = {"": 1, "b": 1} | {
     f"{prefix}{suffix}": base**power
@@ -38,6 +40,7 @@ def read_options(
     nvme_path: object,
     fetch: object,
     update_route: object,
+    gradient_dtype: object = "auto",
 ) -> Options:
     options = Options(
         weights=read_choice("offload_parameters", offload_parameters, _TIERS),
@@ -48,6 +51,7 @@ def read_options(
         fetch=read_choice("fetch", fetch, {way.value: way for way in Fetch}),
         route=read_choice("update_route", update_route, {route.value: route for route in Route}),
         folders=() if nvme_path is None else _folders("nvme_path", nvme_path),
+        gradient_dtype=read_choice("gradient_dtype", gradient_dtype, _GRADIENT_DTYPES),
     )
     if options.chunk_bytes == 0:
         raise ValueError(f'`chunk_size` must be positive, such as "32MB", but is {chunk_size!r}.')
@@ -68,6 +72,14 @@ def read_options(
     if options.folders and {options.weights, options.state} <= {Tier.HOST, Tier.DEVICE}:
         raise ValueError('`nvme_path` would have no effect. Set one of the offloads to "nvme" or "auto".')
     return options
+
+
+def check_precision(options: Options, precision: str) -> None:
+    if options.gradient_dtype is not None and precision != "bf16-true":
+        raise ValueError(
+            f'`gradient_dtype="bfloat16"` is for `precision="bf16-true"`, where DDP too sums gradients in 16 bits, but '
+            f'the precision is "{precision}". Change the precision, or use `gradient_dtype="auto"`.'
+        )
 
 
 def read_choice(name: str, value: object, choices: Mapping[str, T]) -> T:

@@ -50,7 +50,7 @@ class Run:
         with machine.running_on(placement.cpus):
             self._kernels = Kernels(_updating_devices(options, device), placement.threads)
         self.cache, self._streamer = DeviceCache(store), TileStreamer(device)
-        self._accumulators = Accumulators(store, self._kernels, placement.cpus)
+        self._accumulators = Accumulators(store, self._kernels, placement.cpus, options.gradient_dtype)
         self.hooks = GradientHooks(store, self._accumulators)
         self.model = ShardedModel(module, store, self.cache, self.hooks, options.chunk_bytes, _AUTOCAST.get(precision))
 

@@ -30,12 +30,15 @@ from lightning_zero3.storage.waits import Cause, waiting_for
 from lightning_zero3.storage.worker import Worker
 from lightning_zero3.tensor.source import GradientBacking, Source
 
+_FUSED_ADD_NUMEL = 1 << 22  # Below this, launching the kernel that also takes the norm costs more than a second read.
 
-@dataclass
+
+@dataclass(slots=True)
 class Sum:
     """A parameter's gradient: what its buffer holds, times `scale`, clamped to plus or minus `bound`."""
 
-    norm: Tensor | float = 0.0  # Of what this rank's shard holds. Valid once the accumulators are drained.
+    # Of what this rank's shard holds. Valid once the accumulators are drained, and None until someone asks for it.
+    norm: Tensor | float | None = 0.0
     scale: float = 1.0
     bound: float = math.inf
 
@@ -50,8 +53,9 @@ class Sum:
 
 
 class Accumulators:
-    def __init__(self, store: ShardStore, kernels: Kernels, cpus: Collection[int]) -> None:
-        self.store, self._kernels = store, kernels
+    def __init__(self, store: ShardStore, kernels: Kernels, cpus: Collection[int], narrow_dtype: torch.dtype | None) -> None:
+        """Parameters of `narrow_dtype` have their gradients summed in that dtype, and not in fp32."""
+        self.store, self._kernels, self._narrow_dtype = store, kernels, narrow_dtype
         self._worker = Worker("gradients", store.device, cpus)
         self.sources: weakref.WeakValueDictionary[Slot, Source] = weakref.WeakValueDictionary()
         self._in_transit: deque[tuple[int, Transfer | Future[None]]] = deque()
@@ -92,26 +96,33 @@ class Accumulators:
             )
             if old is not None:
                 self.drain()
-                with self.store.steady():
+                with self.store.steady:
                     copy(self.buffers[chunk].shard, old.shard)
         return self.buffers[chunk]
 
     def add(self, slot: Slot, gradient: Tensor) -> None:
         """Add a flat gradient that no other rank has a share in."""
         chunk, first = slot.chunk, slot not in self.sums
-        buffer = self.reserve(chunk, gradient.dtype if first else master_dtype(chunk.dtype))
+        buffer = self.reserve(chunk, gradient.dtype if first else self.sum_dtype(chunk))
         if not (is_copy := first and buffer.dtype == gradient.dtype):
-            buffer = self.reserve(chunk, master_dtype(chunk.dtype))
+            buffer = self.reserve(chunk, self.sum_dtype(chunk))
         if not first and self.sums[slot].is_pending:
             self.settle(slot)
         self.store.reader.wait(buffer)
-        with self.store.steady():
-            if buffer.tier is Tier.DEVICE or (is_copy and buffer.tier is Tier.HOST):
-                self._add_on_device(buffer, slot, gradient, is_copy)
+        with self.store.steady:
+            if buffer.tier is Tier.DEVICE:
+                self._add_on_device(buffer, slot, gradient, first)
+            elif is_copy and buffer.tier is Tier.HOST:
+                self.sums[slot], self._device_is_adding = Sum(norm(gradient)), True
+                self._track(gradient.nbytes, self.store.streams.offload(buffer.view(slot.span), gradient))
             else:
                 self._add_on_worker([(slot, gradient)], 1.0, gradient.nbytes, self.store.streams.mark())
         self._announce(chunk)
         self.make_room()
+
+    def sum_dtype(self, chunk: Chunk) -> torch.dtype:
+        """The dtype in which a chunk's gradients are added up."""
+        return chunk.dtype if chunk.dtype == self._narrow_dtype else master_dtype(chunk.dtype)
 
     def add_later(
         self, pieces: Sequence[tuple[Slot, Tensor]], scale: float, nbytes: int, arrival: Callable[[], object]
@@ -124,17 +135,14 @@ class Accumulators:
         for listener in self.listeners:
             listener(chunk)
 
-    def _add_on_device(self, buffer: FlatBuffer, slot: Slot, gradient: Tensor, is_copy: bool) -> None:
-        total, self._device_is_adding = buffer.memory[slot.span.slice], True
-        if not is_copy:
-            kernels = self._kernels.on(total.device, total.dtype)
-            self.sums[slot] = Sum(kernels.accumulate(total, gradient, 1.0, slot not in self.sums))
-            return
-        self.sums[slot] = Sum(norm(gradient))
-        if buffer.tier is Tier.DEVICE:
-            total.copy_(gradient)
+    def _add_on_device(self, buffer: FlatBuffer, slot: Slot, gradient: Tensor, first: bool) -> None:
+        total, self._device_is_adding = buffer.view(slot.span), True
+        if slot.span.numel >= _FUSED_ADD_NUMEL and total.dtype != torch.float16:
+            kernels = self._kernels.on(total.device, master_dtype(total.dtype))
+            self.sums[slot] = Sum(kernels.accumulate(total, gradient, 1.0, first))
         else:
-            self._track(gradient.nbytes, self.store.streams.offload(total, gradient))
+            total.copy_(gradient) if first else total.add_(gradient)
+            self.sums[slot] = Sum(None)
 
     def _add_on_worker(
         self, pieces: Sequence[tuple[Slot, Tensor]], scale: float, nbytes: int, arrival: Callable[[], object]
@@ -164,13 +172,13 @@ class Accumulators:
                 staged([total_tile], None, write_back=True, read=not overwrite) as (total,),
                 staged([tile], total.device, write_back=False) as (values,),
             ):
-                return self._kernels.on(total.device, total.dtype).accumulate(total, values, scale, overwrite)
+                return self._kernels.on(total.device, master_dtype(total.dtype)).accumulate(total, values, scale, overwrite)
 
         result.norm = math.hypot(*map(float, map_tiles(add, [buffer.shard[buffer.piece(slot.span)[0].slice], piece])))
 
     def settle(self, slot: Slot) -> None:
         """Apply a pending scale and bound to the buffer. Collective."""
-        self.source(slot).write(self.read(slot, master_dtype(slot.chunk.dtype), self.store.device))
+        self.source(slot).write(self.read(slot, self.sum_dtype(slot.chunk), self.store.device))
 
     def read(self, slot: Slot, dtype: torch.dtype, device: torch.device) -> Tensor:
         self.drain()
@@ -184,7 +192,7 @@ class Accumulators:
 
     def write(self, name: str, slot: Slot, values: Tensor) -> None:
         self.drain()
-        buffer = self.reserve(slot.chunk, values.dtype)
+        buffer = self.reserve(slot.chunk, slot.chunk.dtype if slot.chunk.dtype == self._narrow_dtype else values.dtype)
         self.store.write(name, [buffer], slot.span, values)
         self.sums[slot] = Sum(_norm_of(buffer.shard[buffer.piece(slot.span)[0].slice]))
 
@@ -199,12 +207,30 @@ class Accumulators:
 
     def own_norm(self, slots: Iterable[Slot]) -> float:
         """The 2-norm of this rank's shards of some gradients, before any bound."""
+        sums = {slot: self.sums[slot] for slot in slots}
+        if unknown := [slot for slot, total in sums.items() if total.norm is None]:
+            self._take_norms(unknown)
         self.drain()
-        sums = [self.sums[slot] for slot in slots]
-        if unread := [(total, total.norm) for total in sums if isinstance(total.norm, Tensor)]:
+        if unread := [(total, total.norm) for total in sums.values() if isinstance(total.norm, Tensor)]:
             for (total, _), value in zip(unread, torch.stack([tensor for _, tensor in unread]).tolist(), strict=True):
                 total.norm = value
-        return math.hypot(*(total.scale * float(total.norm) for total in sums))
+        return math.hypot(*(total.scale * total.norm for total in sums.values()))  # type: ignore[operator]
+
+    def _take_norms(self, slots: Iterable[Slot]) -> None:
+        """Take the norms that were put off, in one launch for each dtype."""
+        by_kind: dict[tuple[Tier, torch.dtype], list[Slot]] = {}
+        for slot in slots:
+            buffer = self.buffers[slot.chunk]
+            by_kind.setdefault((buffer.tier, buffer.dtype), []).append(slot)
+        with self.store.steady:
+            for (tier, dtype), alike in by_kind.items():
+                if tier is Tier.DEVICE:
+                    views = [self.buffers[slot.chunk].view(slot.span) for slot in alike]
+                    norms: Sequence[Tensor | float] = torch_private.norms(views, master_dtype(dtype))
+                else:  # The planner has moved them since.
+                    norms = [_norm_of(self.buffers[slot.chunk].shard[slot.span.slice]) for slot in alike]
+                for slot, value in zip(alike, norms, strict=True):
+                    self.sums[slot].norm = value
 
     def unscale(self, slots: Sequence[Slot], factor: float) -> bool:
         """Undo a loss scale, and say whether the gradients are finite on all ranks. Collective."""

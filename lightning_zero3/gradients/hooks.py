@@ -59,11 +59,10 @@ class GradientHooks:
         gradient = plain_gradient(owner.parameter)
         if gradient is None or (gradient.is_sparse and not self.has_sum(owner.slot)):
             return
-        with torch.no_grad():
-            if self._reduction is not None:
-                self._reduction.offer(owner.slot, owner.take_gradient())  # type: ignore[arg-type]
-            elif self._reducer is None and (not gradient.requires_grad or self.has_sum(owner.slot)):
-                self.accumulators.add(owner.slot, owner.take_gradient())  # type: ignore[arg-type]
+        if self._reduction is not None:
+            self._reduction.offer(owner.slot, owner.take_gradient())  # type: ignore[arg-type]
+        elif self._reducer is None and (not gradient.requires_grad or self.has_sum(owner.slot)):
+            self.accumulators.add(owner.slot, owner.take_gradient())  # type: ignore[arg-type]
 
     def collect(self) -> None:
         """Take the gradients that came outside `backward`. Call it before gradients are used together. Collective."""

@@ -116,7 +116,7 @@ class BackwardReduction:
     def _prepare(self, chunks: list[Chunk]) -> None:
         """Do now whatever is collective: in mid-backward the ranks are not in step."""
         for chunk in chunks:
-            self._accumulators.reserve(chunk, master_dtype(chunk.dtype))
+            self._accumulators.reserve(chunk, self._accumulators.sum_dtype(chunk))
             for slot in self._slots[chunk]:
                 if slot in self._accumulators.sums and self._accumulators.sums[slot].is_pending:
                     self._accumulators.settle(slot)

@@ -129,7 +129,7 @@ class BoundParameter:
         self._hooks.accumulators.clear(self.slot)
 
     def take_gradient(self) -> Tensor | None:
-        """Empty the parameter's own `grad`, and return it dense and flat."""
+        """Empty the parameter's own `grad`, and return it dense, flat and detached."""
         if (gradient := plain_gradient(self.parameter)) is None:
             return None
         set_plain_gradient(self.parameter, None)

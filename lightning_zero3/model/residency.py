@@ -78,6 +78,8 @@ class Residency:
                 or (state_is_offloaded and any(item.parameter.requires_grad for item in members))
                 or any(tracing.was_compiled(item.parameter) for item in members)  # It would be compiled again.
             )
+            if any(contents.is_hidden for _, contents in self._resident(buffer)):
+                settled &= self.release(buffer)
             if wanted and not buffer.is_exposed:
                 settled &= self._expose(chunk, members)
             elif not wanted:
@@ -148,6 +150,13 @@ class Residency:
     def _resident(self, buffer: FlatBuffer) -> list[tuple[BoundParameter, PlainContents]]:
         return [(item, contents) for item in self._members[buffer] if (contents := item.contents) is not None]
 
+    def _hide_all(self) -> None:
+        for buffer in self._members:
+            for _, contents in self._resident(buffer):
+                contents.hide()
+        self._settled_for = None
+        compiler.recheck_parameters(self._module)
+
     def _expose(self, chunk: Chunk, members: Sequence[BoundParameter]) -> bool:
         if not all(self._can_show(item) for item in members):
             return False
@@ -157,7 +166,7 @@ class Residency:
             return False
         self._store.reader.wait(chunk.weight)
         for item in members:
-            PlainContents(item.parameter, chunk.weight.memory[item.slot.span.slice])
+            PlainContents(item.parameter, chunk.weight.memory[item.slot.span.slice], self._hide_all)
         chunk.weight.is_exposed = True
         compiler.recheck_parameters(self._module)
         return True

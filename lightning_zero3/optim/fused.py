@@ -170,18 +170,21 @@ class FusedStep:
     ) -> Update:
         """Advance the members' state. Neighbours that take the same step become one piece."""
         chunk.keep_master()
+        ruled = [(own_rules.get(bound.slot) or groups[number], bound) for number, bound in members]
+        counts = list(self._state.advance((bound, group.hyperparameters.keys) for group, bound in ruled))
         runs: list[Piece] = []
-        for number, bound in members:
-            group, total = own_rules.get(bound.slot, groups[number]), self._accumulators.sums[bound.slot]
-            keys, span = group.hyperparameters.keys, bound.slot.span
-            step = group.step(self._state.advance(bound, keys), total.scale, total.bound)
-            state = tuple(self._state.buffers(chunk)[key] if key else None for key in keys)
+        buffers, last = self._state.buffers(chunk), None
+        for (group, bound), count in zip(ruled, counts, strict=True):
+            total, span = self._accumulators.sums[bound.slot], bound.slot.span
+            if last != (last := (group, count, total.scale, total.bound)):
+                state = tuple(buffers[key] if key else None for key in group.hyperparameters.keys)
+                step = group.step(count, total.scale, total.bound)
             if runs and runs[-1][1:] == (state, step) and only_padding_between(runs[-1].span, span):
                 span = Span(runs.pop().span.start, span.stop)
             runs.append(Piece(span, state, step))
         gradient = self._accumulators.buffers[chunk]
         pieces = [Piece(own, state, step) for span, state, step in runs if (own := gradient.piece(span)[0]).numel]
-        return Update(chunk, gradient, list(self._state.buffers(chunk).values()), pieces)
+        return Update(chunk, gradient, list(buffers.values()), pieces)
 
 
 def _lists_twice(parameters: Sequence[torch.Tensor]) -> bool:

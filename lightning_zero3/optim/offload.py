@@ -47,6 +47,8 @@ class OffloadOptimizer:
             return own_step(*args, **kwargs) if self._store.closed else self._step(own_step, *args, **kwargs)
 
         self._step_method = optimizer.step = MethodType(step, optimizer)  # type: ignore[method-assign]
+        if getattr(optimizer.zero_grad, "__func__", None) is torch.optim.Optimizer.zero_grad:
+            optimizer.zero_grad = self._zero_grad  # type: ignore[method-assign]
         self._hook = optimizer.register_step_post_hook(self._after_own_step) if self._fused else None
         if self._hook is not None:
             torch_private.run_step_hook_first(optimizer, self._hook)
@@ -61,7 +63,8 @@ class OffloadOptimizer:
         for chunk in {bound.slot.chunk for bound in self._bound() if bound.parameter.requires_grad}:
             per_byte = self._store.allocator.footprint(chunk.layout, 1, Role.STATE)
             full = master_dtype(chunk.dtype).itemsize
-            needs[Role.GRADIENTS] += per_byte * (full if sums_gradients else chunk.dtype.itemsize)
+            gradient_dtype = self._hooks.accumulators.sum_dtype(chunk) if sums_gradients else chunk.dtype
+            needs[Role.GRADIENTS] += per_byte * gradient_dtype.itemsize
             needs[Role.MASTERS] += per_byte * REST_DTYPE[chunk.dtype].itemsize if chunk.lacks_master else 0
             needs[Role.STATE] += per_byte * full * len(missing.get(chunk, ()))
         return needs
@@ -104,6 +107,8 @@ class OffloadOptimizer:
         if self._fused is not None and self._hook is not None:
             self._fused.close()
             self._hook.remove()
+        if vars(self.optimizer).get("zero_grad") == self._zero_grad:
+            del self.optimizer.zero_grad
         if self._serves_loading:
             del self.optimizer.load_state_dict
         if vars(self.optimizer).get("step") is self._step_method:  # Otherwise it was wrapped again, and stays idle.
@@ -114,6 +119,14 @@ class OffloadOptimizer:
             for key, value in state.items() if isinstance(state, dict) else ():
                 if isinstance(value, ShardedTensor):
                     state[key] = wrap(value.zero3_source, value, HOST)
+
+    def _zero_grad(self, set_to_none: bool = True) -> None:
+        """As the optimizer's own, which would make a tensor for each gradient only to drop it."""
+        if set_to_none and not self._store.closed:
+            for bound in self._bound():
+                if self._hooks.shows_sum(bound.slot):
+                    bound.set_gradient(None)
+        torch.optim.Optimizer.zero_grad(self.optimizer, set_to_none)
 
     def _step(self, own_step: Callable[..., Any], closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         def closure_then_updates() -> Any:

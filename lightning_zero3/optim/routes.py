@@ -75,7 +75,7 @@ class Routes:
         kernels = self._kernels(update, device)
         with torch_private.profiler_range(f"zero3::update {update.chunk.name}"):
             for piece in update.pieces:
-                tensors = [buffer.memory[piece.span.slice] for buffer in update.buffers_of(piece)]
+                tensors = [buffer.view(piece.span) for buffer in update.buffers_of(piece)]
                 if update.leaves_state:
                     assert isinstance(kernels, NativeKernels)
                     master, state = update.arrange(piece, tensors[1:])

@@ -5,6 +5,7 @@ own layout, so each rank has the state of exactly the weights that it owns.
 """
 
 import weakref
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -39,25 +40,30 @@ class FusedState:
 
     def next_count(self, bound: BoundParameter, keys: Keys) -> float:
         """The number of a parameter's next step. Where the optimizer keeps none, only the first is told apart."""
-        state = self._optimizer.state.get(bound.parameter, {})
+        return self._next_count(self._optimizer.state.get(bound.parameter, {}), keys)
+
+    def advance(self, members: Iterable[tuple[BoundParameter, Keys]]) -> Iterator[float]:
+        """Make the state of some parameters ready for their next step, count that, and yield its number. Collective."""
+        states = self._optimizer.state
+        for bound, keys in members:
+            state = states[bound.parameter] if any(keys) or self._counts_steps else {}
+            count, sources = self._next_count(state, keys), self._sources.get(bound.slot, {})
+            for key in keys:
+                if key and (key not in sources or getattr(state.get(key), "zero3_source", self) is not sources[key]()):
+                    self._own(bound, state, key)
+            if self._counts_steps is int:
+                state["step"] = int(count)
+            elif self._counts_steps:
+                if isinstance(step := state.get("step"), Tensor) and step.is_cpu:
+                    step.fill_(count)
+                else:
+                    state["step"] = torch.tensor(count, dtype=torch.float32, device="cpu")
+            yield count
+
+    def _next_count(self, state: dict[str, Any], keys: Keys) -> float:
         if self._counts_steps:
             return float(state.get("step", 0)) + 1
         return 1 if state.get(keys[0]) is None else 2
-
-    def advance(self, bound: BoundParameter, keys: Keys) -> float:
-        """Make a parameter's state ready for its next step, count that, and return its number. Collective."""
-        count = self.next_count(bound, keys)
-        for key in filter(None, keys):
-            self._own(bound, self._optimizer.state[bound.parameter], key)
-        if self._counts_steps:
-            state = self._optimizer.state[bound.parameter]
-            if self._counts_steps is int:
-                state["step"] = int(count)
-            elif isinstance(step := state.get("step"), Tensor) and step.is_cpu:
-                step.fill_(count)
-            else:
-                state["step"] = torch.tensor(count, dtype=torch.float32, device="cpu")
-        return count
 
     def take_over(self, bound: BoundParameter, keys: Keys) -> None:
         """Move state that was loaded, or made by the optimizer, into our buffers. Collective."""

@@ -123,7 +123,7 @@ class Planner(FixedPlanner):
         if not self._fitting and self._batches and not self._allocator.gathers_weights:
             self._most_working_bytes = math.inf
             if self._store.world.size == 1 and self._familiar and not self._depth:  # No step will come to do it.
-                with self._retry_mode.suspended(), self._store.steady():
+                with self._retry_mode.suspended(), self._store.steady:
                     self._replan({})
                 self._planned_for = self._allocator.changes, self._accumulating
         self._batches += training == self._fitting
@@ -148,7 +148,7 @@ class Planner(FixedPlanner):
 
     @contextmanager
     def step(self, promised: Mapping[PlacementGroup, int]) -> Iterator[None]:
-        with self._retry_mode.suspended(), self._store.steady(), super().step(promised):
+        with self._retry_mode.suspended(), self._store.steady, super().step(promised):
             self._measure()
             self._demand.end_step()
             self._accumulating, self._batches = self._accumulating or self._batches > 1, 0
@@ -198,7 +198,7 @@ class Planner(FixedPlanner):
         # Once the casts are made they count as the program's own, so they need no room a second time.
         self._room_for_casts = not offloads and (self._room_for_casts or spare_bytes > 2 * self._casts_bytes)
         unused_bytes = self._capacity - self._demand.nbytes - self._mover.device_bytes
-        with self._retry_mode.suspended(), self._store.steady():
+        with self._retry_mode.suspended(), self._store.steady:
             self._residency.expose(offloads or unused_bytes < _CROWDED * self._capacity, self._room_for_casts)
 
     def _has_room_in_hook(self) -> bool:
@@ -252,7 +252,7 @@ class Planner(FixedPlanner):
     def _make_room(self, tolerance: float = _WORTH_A_MOVE / 2) -> None:
         excess = self._mover.device_bytes + self._window_bytes - self._room_bytes()
         if excess > tolerance * self._capacity and self._mover.device_bytes and self._may_move():
-            with self._retry_mode.suspended(), self._store.steady():
+            with self._retry_mode.suspended(), self._store.steady:
                 if self._mover.give_back(excess) and self._took_more:
                     self._took_more = False
                     self._demand.grow_patient()

@@ -24,7 +24,7 @@ from typing_extensions import override
 from lightning_zero3.checkpoint import extension
 from lightning_zero3.engine import fabric_state
 from lightning_zero3.engine.engine import Engine
-from lightning_zero3.engine.options import read_options, read_start_method, read_timeout
+from lightning_zero3.engine.options import check_precision, read_options, read_start_method, read_timeout
 from lightning_zero3.engine.step_wrapper import StepWrapper
 from lightning_zero3.model.parameter import bindings_of
 from lightning_zero3.optim import clipping
@@ -51,6 +51,7 @@ class Zero3FabricStrategy(DDPStrategy):
         nvme_path: str | Path | list[str | Path] | None = None,
         fetch: str = "auto",
         update_route: str = "auto",
+        gradient_dtype: str = "auto",
         state_dict_type: str = "full",
         start_method: str = "auto",
         timeout: int | float | timedelta | None = None,
@@ -62,7 +63,7 @@ class Zero3FabricStrategy(DDPStrategy):
         precision: Precision | None = None,
     ) -> None:
         tiers, sizes = (offload_parameters, offload_optimizer), (device_memory, host_memory, chunk_size)
-        options = read_options(*tiers, *sizes, nvme_path, fetch, update_route)
+        options = read_options(*tiers, *sizes, nvme_path, fetch, update_route, gradient_dtype)
         self._engine = Engine(options, read_timeout(timeout), self._connect)
         self._files = CheckpointFiles(self, self._engine, state_dict_type)
         self._wanted_start = read_start_method(start_method)
@@ -97,6 +98,7 @@ class Zero3FabricStrategy(DDPStrategy):
                     f"`Zero3FabricStrategy` cannot use the precision plugin {type(plugin).__name__}. Pass "
                     '`Fabric(precision=...)` a name such as "bf16-true".'
                 )
+            check_precision(self._engine.options, plugin.precision)
             plugin.convert_module = partial(self._begin_set_up, plugin)  # type: ignore[method-assign]
         self._precision = plugin
 

@@ -23,7 +23,7 @@ from typing_extensions import override
 from lightning_zero3.checkpoint import extension, masters
 from lightning_zero3.compat.run import ConfiguredRun
 from lightning_zero3.engine.engine import Engine
-from lightning_zero3.engine.options import read_options, read_start_method, read_timeout
+from lightning_zero3.engine.options import check_precision, read_options, read_start_method, read_timeout
 from lightning_zero3.engine.step_wrapper import StepWrapper
 from lightning_zero3.optim.unfused import sharding_new_state
 from lightning_zero3.plugins.averaging import averages_off_the_device, shard_averages
@@ -57,6 +57,8 @@ class Zero3Strategy(DDPStrategy):
             wherever that is possible.
         update_route: Where offloaded state is updated: on the "cpu", or "streamed" through the device. "auto" is the
             CPU, with part of the work put off until the next backward.
+        gradient_dtype: The dtype in which gradients are summed: "auto" for fp32, or "bfloat16" to save 2 bytes a
+            parameter by summing as DDP does. That needs `precision="bf16-true"`.
         state_dict_type: "full" for one ordinary checkpoint file, or "sharded" for a folder in which each rank writes
             its own shards. Either is recognised on loading.
         exclude_frozen_parameters: Leave parameters that were never trained out of checkpoints, as for LoRA. The
@@ -89,6 +91,7 @@ class Zero3Strategy(DDPStrategy):
         nvme_path: str | Path | list[str | Path] | None = None,
         fetch: str = "auto",
         update_route: str = "auto",
+        gradient_dtype: str = "auto",
         state_dict_type: str = "full",
         exclude_frozen_parameters: bool = False,
         auto_lr_find: bool | str = False,
@@ -115,6 +118,7 @@ class Zero3Strategy(DDPStrategy):
             nvme_path,
             fetch,
             update_route,
+            gradient_dtype,
         )
         self._engine = Engine(options, read_timeout(timeout), self._connect)
         self._checkpoints = Checkpoints(self, self._engine, exclude_frozen_parameters, state_dict_type)
@@ -143,6 +147,8 @@ class Zero3Strategy(DDPStrategy):
     def precision_plugin(self, plugin: Precision | None) -> None:
         if plugin is not None and self._configured is not None:
             plugin = with_scaler(*self._configured.precision(converted(plugin, None)))
+        if plugin is not None:
+            check_precision(self._engine.options, plugin.precision)
         # None must stay None: a default of ours would silently win over `Trainer(precision=...)`.
         self._precision_plugin = plugin and converted(plugin, device_type_of(self.accelerator))
 

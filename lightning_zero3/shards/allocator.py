@@ -97,6 +97,7 @@ class Allocator:
         if tier is Tier.DEVICE:
             self._streams.drain("a worker uses new memory")
         buffer.tier, buffer.receipt, buffer.shard, buffer.whole = tier, receipt, shard, memory if whole else None
+        buffer.views = {}
         self.changes += 1
 
     def close(self, wait: bool) -> None:

@@ -34,6 +34,7 @@ class FlatBuffer:
     receipt: Receipt = field(init=False)
     shard: Shard = field(init=False)  # This rank's part, which it alone writes.
     whole: Shard | None = field(init=False)  # Every rank's part, if this rank can see them.
+    views: dict[Span, Tensor] = field(init=False)
 
     @property
     def nbytes(self) -> int:
@@ -49,6 +50,12 @@ class FlatBuffer:
         """`shard`, for code that has made sure that it is not on disk."""
         assert isinstance(self.shard, Tensor)
         return self.shard
+
+    def view(self, span: Span) -> Tensor:
+        """`memory[span.slice]`, kept for the next step: slicing takes longer than a small kernel's launch."""
+        if (view := self.views.get(span)) is None:
+            view = self.views[span] = self.memory[span.slice]
+        return view
 
     def piece(self, span: Span) -> tuple[Span, Span]:
         """This rank's part of `span`: where it is in `shard`, and where it is in `span`."""

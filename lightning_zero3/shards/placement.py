@@ -46,6 +46,7 @@ class Options:
     fetch: Fetch
     route: Route
     folders: tuple[Path, ...] = ()  # Of the disk tier.
+    gradient_dtype: torch.dtype | None = None  # None sums in the masters' dtype.
 
 
 @dataclass(frozen=True)

@@ -40,12 +40,14 @@ class ShardReader:
 
     def wait(self, buffer: FlatBuffer) -> None:
         """Block until the queued jobs that touch `buffer` are done."""
-        self.check_process(buffer.name)
+        if self._updates.is_past(buffer.sequence_number):
+            return
         with nullcontext() if self._updates.reached(buffer.sequence_number) else waiting_for(buffer.awaits):
             self._updates.wait(buffer.sequence_number, buffer.name)
 
     def fetch(self, buffer: FlatBuffer, span: Span, device: torch.device) -> Transfer:
         """Start bringing `span` to `device`. Only a resident buffer gives its own memory instead of a copy."""
+        self.check_process(buffer.name)
         self.wait(buffer)
         if buffer.is_resident:
             return Transfer(buffer.memory[span.slice].to(device))
@@ -54,6 +56,7 @@ class ShardReader:
 
     def fetch_own(self, buffer: FlatBuffer, span: Span) -> torch.Tensor:
         """Copy this rank's part of `span` to the host. No other rank is asked for anything."""
+        self.check_process(buffer.name)
         self.wait(buffer)
         own = buffer.shard[buffer.piece(span)[0].slice]
         copy(values := torch.empty(len(own), dtype=buffer.dtype, device=HOST), own)

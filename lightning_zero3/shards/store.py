@@ -2,8 +2,7 @@
 
 import warnings
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -31,6 +30,18 @@ from lightning_zero3.tensor.source import Backing
 _HOST_MARGIN_BYTES = 1 << 30  # Teardown leaves state on the device rather than take the last of the host.
 
 
+class Steady:
+    """Within this block every buffer stays where it is. Outside it, any torch operator may set off a move."""
+
+    depth = 0
+
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.depth -= 1
+
+
 class ShardStore:
     def __init__(self, world: World, device: torch.device, placement: Placement, folders: Sequence[Path]) -> None:
         """Collective."""
@@ -39,10 +50,14 @@ class ShardStore:
         self.updates = UpdateQueue(world, device, placement.cpus)
         self.reader = ShardReader(world, self.updates, self.streams)
         self.closed = False  # Once closed, no buffer changes again, so any rank may read at any time.
-        self.is_steady = False
+        self.steady = Steady()
         self.on_change: Callable[[FlatBuffer], None] = lambda buffer: None
         self._numbers = count()  # Buffers are made in the same order on every rank.
         self._warned_of_differing_write = False
+
+    @property
+    def is_steady(self) -> bool:
+        return self.steady.depth > 0
 
     def buffers(self) -> list[FlatBuffer]:
         """The live buffers, in the order in which they were made."""
@@ -84,15 +99,6 @@ class ShardStore:
             buffer.dtype = earlier
             raise
         self.on_change(buffer)
-
-    @contextmanager
-    def steady(self) -> Iterator[None]:
-        """Keep every buffer where it is. Outside this block, any torch operator may set off a move."""
-        outer, self.is_steady = self.is_steady, True
-        try:
-            yield
-        finally:
-            self.is_steady = outer
 
     def begin_change(self, what: str, value: object = None) -> list:
         """Wait for this rank's GPU work, then for all ranks. After that, shards may be overwritten."""

@@ -38,6 +38,10 @@ class UpdateQueue:
             self._done_by_all = self._node_status.jobs_done_by_all() if self._node_status else self._done_here
         return sequence_number <= self._done_by_all
 
+    def is_past(self, sequence_number: int) -> bool:
+        """Whether a job has been waited for already."""
+        return sequence_number <= self._done_by_all and not (self._running and self._running[0][0] <= sequence_number)
+
     def wait(self, sequence_number: int, name: str) -> None:
         """Block until a job is done on all the node's ranks. Until then, no copy of what it writes may be queued."""
         while self._running and self._running[0][0] <= sequence_number:

@@ -40,8 +40,7 @@ class ResidentParameter(Bindable, nn.Parameter):
 
     @property
     def data(self) -> Tensor:
-        is_for_torch = compiler.in_compiler() or torch_private.in_dispatch()
-        return super().detach() if is_for_torch else sharded_form(self)
+        return sharded_form(self)
 
     @data.setter
     def data(self, value: Tensor) -> None:
@@ -49,9 +48,25 @@ class ResidentParameter(Bindable, nn.Parameter):
             with self.zero3_contents.hidden():
                 self.data = value
 
+    @property
+    def grad(self) -> Tensor | None:
+        if compiler.in_compiler():  # It asks this of each input, and could not trace the answer for a plain tensor.
+            with compiler.outside_tracing():
+                self.zero3_contents.hide_all()
+            compiler.restart()
+        return super().grad
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        self._grad = value
+
+    @grad.deleter
+    def grad(self) -> None:
+        self._grad = None
+
     def detach(self) -> Tensor:
         if torch_private.is_wrapping_in_parameter():  # It insists on getting a tensor of the class that it was given.
-            self.zero3_contents.hide()
+            self.zero3_contents.hide_all()
         return self.data
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -73,9 +88,9 @@ class PlainContents:
     contents that have left keep the parameter's hooks, which hand on any gradient that still arrives there.
     """
 
-    def __init__(self, parameter: ShardedTensor, memory: Tensor) -> None:
-        """`memory` is flat."""
-        self.parameter, self._depth = parameter, 1
+    def __init__(self, parameter: ShardedTensor, memory: Tensor, hide_all: Callable[[], None]) -> None:
+        """`memory` is flat. `hide_all` makes all the run's parameters sharded for the rest of the batch."""
+        self.parameter, self.hide_all, self._depth = parameter, hide_all, 1
         self._aside: Tensor = self._tensor_on(memory)  # The plain contents, while hidden.
         self.address = self._aside.data_ptr()
         vars(parameter)["zero3_contents"] = self
@@ -84,6 +99,10 @@ class PlainContents:
     @property
     def plain(self) -> Tensor:
         return self._aside if self._depth else self.parameter
+
+    @property
+    def is_hidden(self) -> bool:
+        return self._depth > 0
 
     def is_idle(self, graphs_are_spent: bool) -> bool:
         """Whether nothing but the parameter needs these contents."""

@@ -87,11 +87,6 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def in_dispatch() -> bool:
-    """Whether this runs inside a `__torch_dispatch__`."""
-    return torch._C._dispatch_tls_is_dispatch_key_excluded(DispatchKey.PythonTLSSnapshot)
-
-
 def argument_names(operator: Operator) -> list[str]:
     return [argument.name for argument in operator._schema.arguments]
 
@@ -191,6 +186,11 @@ def without_dispatch_mode(mode: DispatchMode) -> Iterator[None]:
 def profiler_range(name: str) -> AbstractContextManager[object]:
     """`record_function`, which takes 10 µs even when nothing is recorded, only while a profiler runs."""
     return torch.profiler.record_function(name) if torch.autograd.profiler._is_profiler_enabled else nullcontext()
+
+
+def norms(tensors: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
+    """The 2-norm of each tensor, computed in `dtype`, in a few launches."""
+    return torch._foreach_norm(tensors, 2, dtype=dtype)
 
 
 def wait_for_collective(work: Any) -> None:

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
 from types import FunctionType
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, fx
@@ -40,6 +40,13 @@ def version(tensor: Tensor) -> int:
 def in_compiler() -> bool:
     """Whether this thread is compiling, as opposed to running what was compiled."""
     return torch._guards.CompileContext.try_get() is not None
+
+
+def restart() -> NoReturn:
+    """Make Dynamo trace the present frame again, from its start."""
+    from torch._dynamo.exc import RestartAnalysis
+
+    raise RestartAnalysis(restart_reason="a parameter has changed its class")
 
 
 def recheck_parameters(module: torch.nn.Module) -> None:
