@@ -1,7 +1,7 @@
-"""The gradient accumulators: one for each shard, in the tier of its optimizer state.
+"""The gradient accumulators: one for each shard.
 
 Backward only adds, and only `clear` takes away. A buffer is 16 bits wide for as long as each gradient in it is one
-16-bit contribution, and fp32 from the first sum on. Unscaling and clipping move no data: they change a pending
+16-bit contribution, and of `sum_dtype` from the first sum on. Unscaling and clipping move no data: they change a pending
 scale and bound, which the optimizer's kernel and every read apply.
 """
 
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from lightning_zero3 import torch_private
+from lightning_zero3.gradients.mirrors import Mirrors
 from lightning_zero3.ops.kernels import Kernels
 from lightning_zero3.ops.master import master_dtype
 from lightning_zero3.ops.reference import norm
@@ -25,11 +26,12 @@ from lightning_zero3.shards.flat_buffer import FlatBuffer
 from lightning_zero3.shards.store import InStore, ShardStore
 from lightning_zero3.storage.staging import Shard, copy, map_tiles, staged, tiles_of
 from lightning_zero3.storage.streams import Transfer
-from lightning_zero3.storage.tiers import Role, Tier
+from lightning_zero3.storage.tiers import HOST, Role, Tier
 from lightning_zero3.storage.waits import Cause, waiting_for
 from lightning_zero3.storage.worker import Worker
 from lightning_zero3.tensor.source import GradientBacking, Source
 
+_MOST_STAGED_BYTES = 2 * 10**9  # Enough to keep the CPU adding through the next forward.
 _FUSED_ADD_NUMEL = 1 << 22  # Below this, launching the kernel that also takes the norm costs more than a second read.
 
 
@@ -59,7 +61,10 @@ class Accumulators:
         self._worker = Worker("gradients", store.device, cpus)
         self.sources: weakref.WeakValueDictionary[Slot, Source] = weakref.WeakValueDictionary()
         self._in_transit: deque[tuple[int, Transfer | Future[None]]] = deque()
+        self._staged: deque[tuple[int, Future[None]]] = deque()  # Additions whose gradients have left the device.
         self._device_is_adding = False
+        self.mirrors = Mirrors(store, self._announce)
+        self.has_added_on_host = False  # Since someone last reset this.
         self.buffers: dict[Chunk, FlatBuffer] = {}
         self.sums: dict[Slot, Sum] = {}
         self.listeners: list[Callable[[Chunk], None]] = []  # Called once a gradient is on its way into a buffer.
@@ -69,7 +74,7 @@ class Accumulators:
     @property
     def is_idle(self) -> bool:
         """Whether no worker or copy is still writing a buffer."""
-        return all(isinstance(work, Future) and work.done() for _, work in self._in_transit)
+        return all(isinstance(work, Future) and work.done() for _, work in (*self._in_transit, *self._staged))
 
     def source(self, slot: Slot) -> Source:
         """The source of `parameter.grad`."""
@@ -83,7 +88,7 @@ class Accumulators:
         """Forget a gradient. The buffer is left alone, since an update may still be reading it."""
         if slot in self.sums:
             self.drain()  # A late addition must not land on the next gradient.
-            if (kept := self.sources.pop(slot, None)) is not None:
+            if self.sources and (kept := self.sources.pop(slot, None)) is not None:
                 kept.move_out()
             del self.sums[slot]
 
@@ -116,8 +121,10 @@ class Accumulators:
                 self.sums[slot], self._device_is_adding = Sum(norm(gradient)), True
                 self._track(gradient.nbytes, self.store.streams.offload(buffer.view(slot.span), gradient))
             else:
-                self._add_on_worker([(slot, gradient)], 1.0, gradient.nbytes, self.store.streams.mark())
-        self._announce(chunk)
+                self._add_on_host(slot, gradient)
+            self.mirrors.note_addition(chunk, buffer)
+        if chunk not in self.mirrors:
+            self._announce(chunk)
         self.make_room()
 
     def sum_dtype(self, chunk: Chunk) -> torch.dtype:
@@ -128,7 +135,7 @@ class Accumulators:
         self, pieces: Sequence[tuple[Slot, Tensor]], scale: float, nbytes: int, arrival: Callable[[], object]
     ) -> None:
         """Add this rank's pieces of some gradients in one chunk, on the worker, once `arrival` has returned."""
-        self._add_on_worker(pieces, scale, nbytes, arrival)
+        self._track(nbytes, self._add_on_worker(pieces, scale, arrival))
         self._announce(pieces[0][0].chunk)
 
     def _announce(self, chunk: Chunk) -> None:
@@ -144,9 +151,24 @@ class Accumulators:
             total.copy_(gradient) if first else total.add_(gradient)
             self.sums[slot] = Sum(None)
 
+    def _add_on_host(self, slot: Slot, gradient: Tensor) -> None:
+        """From a GPU, the gradient is staged in the host's memory, so that its copy overlaps earlier additions."""
+        streams, self.has_added_on_host = self.store.streams, True
+        room_bytes = min(_MOST_STAGED_BYTES, self.store.allocator.ledger.free(Tier.HOST) // 4)
+        if not gradient.is_cuda or gradient.nbytes > room_bytes:
+            self._track(gradient.nbytes, self._add_on_worker([(slot, gradient)], 1.0, streams.mark()))
+            return
+        while self._staged and (
+            self._staged[0][1].done() or gradient.nbytes + sum(nbytes for nbytes, _ in self._staged) > room_bytes
+        ):
+            self._await(self._staged.popleft()[1])
+        staging = torch.empty(len(gradient), dtype=gradient.dtype, device=HOST, pin_memory=True)
+        self._track(gradient.nbytes, streams.offload(staging, gradient))
+        self._staged.append((gradient.nbytes, self._add_on_worker([(slot, staging)], 1.0, streams.mark())))
+
     def _add_on_worker(
-        self, pieces: Sequence[tuple[Slot, Tensor]], scale: float, nbytes: int, arrival: Callable[[], object]
-    ) -> None:
+        self, pieces: Sequence[tuple[Slot, Tensor]], scale: float, arrival: Callable[[], object]
+    ) -> Future[None]:
         buffer = self.buffers[pieces[0][0].chunk]
         self.store.reader.wait(buffer)
         additions = []
@@ -162,7 +184,7 @@ class Accumulators:
                 while additions:
                     additions.pop()(buffer)
 
-        self._track(nbytes, self._worker.submit(job))
+        return self._worker.submit(job)
 
     def _accumulate(
         self, result: Sum, slot: Slot, piece: Tensor, scale: float, overwrite: bool, buffer: FlatBuffer
@@ -174,7 +196,11 @@ class Accumulators:
             ):
                 return self._kernels.on(total.device, master_dtype(total.dtype)).accumulate(total, values, scale, overwrite)
 
-        result.norm = math.hypot(*map(float, map_tiles(add, [buffer.shard[buffer.piece(slot.span)[0].slice], piece])))
+        total = buffer.shard[buffer.piece(slot.span)[0].slice]
+        if buffer.tier is Tier.HOST and piece.is_cpu and self._kernels.native(total.dtype) is not None:
+            result.norm = float(add(total, piece))  # Nothing is staged, so tiles would only wake the threads more often.
+        else:
+            result.norm = math.hypot(*map(float, map_tiles(add, [total, piece])))
 
     def settle(self, slot: Slot) -> None:
         """Apply a pending scale and bound to the buffer. Collective."""
@@ -193,6 +219,7 @@ class Accumulators:
     def write(self, name: str, slot: Slot, values: Tensor) -> None:
         self.drain()
         buffer = self.reserve(slot.chunk, slot.chunk.dtype if slot.chunk.dtype == self._narrow_dtype else values.dtype)
+        self.mirrors.invalidate(slot.chunk)
         self.store.write(name, [buffer], slot.span, values)
         self.sums[slot] = Sum(_norm_of(buffer.shard[buffer.piece(slot.span)[0].slice]))
 
@@ -258,6 +285,8 @@ class Accumulators:
         """Block until every gradient added so far is in its buffer."""
         while self._in_transit:
             self._finish_oldest()
+        while self._staged:
+            self._await(self._staged.popleft()[1])
         if self._device_is_adding:
             self.store.streams.drain("the gradients are used")
             self._device_is_adding = False
@@ -268,6 +297,7 @@ class Accumulators:
             for slot in list(self.sums):
                 self.clear(slot)
             self.buffers.clear()
+            self.mirrors.drop_all()
         self._worker.close(wait=together)
 
     @property
@@ -286,12 +316,15 @@ class Accumulators:
         if isinstance(work, Transfer):
             work.settle()
         else:
-            if not work.done():
-                self.store.world.channel.about_to_block()
-            with waiting_for(self._cause):
-                self.store.world.watchdog.result(work, "the reduction of the gradients")
+            self._await(work)
         self._in_transit.popleft()
         self.transit_bytes -= nbytes
+
+    def _await(self, work: Future[None]) -> None:
+        if not work.done():
+            self.store.world.channel.about_to_block()
+        with waiting_for(self._cause):
+            self.store.world.watchdog.result(work, "the reduction of the gradients")
 
 
 class InAccumulator(InStore, GradientBacking):

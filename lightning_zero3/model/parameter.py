@@ -106,6 +106,8 @@ class BoundParameter:
 
     def gradient(self) -> Tensor | None:
         parameter, hooks = self.parameter, self._hooks
+        if self.slot in hooks.hidden:
+            return plain_gradient(parameter)
         if not hooks.make_readable(self):
             why = (
                 f"The gradient of {self.slot.name} cannot be used now: part of it is averaged over the ranks and part "

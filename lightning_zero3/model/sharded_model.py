@@ -137,6 +137,7 @@ class ShardedModel:
             self._cache.forget(chunk.weight for chunk in emptied)
             for chunk in emptied:
                 self._hooks.accumulators.buffers.pop(chunk, None)
+                self._hooks.accumulators.mirrors.drop(chunk)
 
     def _shard_chunk(self, plan: ChunkPlan) -> Chunk:
         members, layout, name = plan.parameters, plan.layout, next(iter(plan.parameters))

@@ -78,11 +78,14 @@ class FusedStep:
         by_chunk: dict[Chunk, list[Member]] = {}
         for member in sorted(members, key=lambda member: member.bound.slot.span):
             by_chunk.setdefault(member.bound.slot.chunk, []).append(member)
-        with self._planner.step(self._promises(groups, members)):
+        with self._planner.step(promises := self._promises(groups, members)):
             grouped = [(groups[number], bound) for number, bound in members]
             own_rules = with_trust(self._accumulators, self._routes.kernels, self._state, grouped)
             for chunk in self._in_order(by_chunk, position):
                 update = self._plan_update(chunk, by_chunk[chunk], groups, own_rules)
+                if self._store.world.size == 1:  # A mirror must not take the room of buffers that are yet to be made.
+                    wanted = not promises and self._routes.runs_on_cpu(update)
+                    update.gradient = self._accumulators.mirrors.for_update(chunk, update.gradient, wanted)
                 if chunk.index in late:
                     self._late.split(update)
                 self._routes.submit(update)

@@ -32,8 +32,9 @@ class LateState:
     def choose(self) -> list[int]:
         """Return the chunks for which the last step had time, between its first passes and their next gradients."""
         needed_at, self._needed_at, cpu = self._needed_at, {}, self._routes.cpu_rate
+        is_busy, self._accumulators.has_added_on_host = self._accumulators.has_added_on_host, False
         # Other jobs, such as a second optimizer's, would have to queue behind ours.
-        if not cpu.numel or self._store.updates.last_sequence_number != self._last_sequence_number:
+        if is_busy or not cpu.numel or self._store.updates.last_sequence_number != self._last_sequence_number:
             return []
         chosen, busy_until, rate = [], self._routes.finished_at, self.rate if self.rate.numel else cpu
         for chunk, deadline in needed_at.items():

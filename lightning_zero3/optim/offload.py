@@ -17,7 +17,7 @@ from torch import Tensor
 
 from lightning_zero3 import torch_private
 from lightning_zero3.gradients.hooks import GradientHooks
-from lightning_zero3.model.parameter import BoundParameter, bindings_of
+from lightning_zero3.model.parameter import BoundParameter, binding_of, bindings_of
 from lightning_zero3.ops.master import REST_DTYPE, master_dtype
 from lightning_zero3.optim import unfused
 from lightning_zero3.optim.fused import FusedStep
@@ -122,11 +122,14 @@ class OffloadOptimizer:
 
     def _zero_grad(self, set_to_none: bool = True) -> None:
         """As the optimizer's own, which would make a tensor for each gradient only to drop it."""
-        if set_to_none and not self._store.closed:
-            for bound in self._bound():
-                if self._hooks.shows_sum(bound.slot):
-                    bound.set_gradient(None)
-        torch.optim.Optimizer.zero_grad(self.optimizer, set_to_none)
+        has_others = False
+        for parameter in self._parameters():
+            if set_to_none and (bound := binding_of(parameter)) and self._hooks.shows_sum(bound.slot):
+                bound.set_gradient(None)
+            elif not has_others:
+                has_others = parameter.grad is not None
+        if has_others:
+            torch.optim.Optimizer.zero_grad(self.optimizer, set_to_none)
 
     def _step(self, own_step: Callable[..., Any], closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         def closure_then_updates() -> Any:
@@ -156,7 +159,8 @@ class OffloadOptimizer:
         if self._fused is not None:
             with torch.no_grad():
                 self._hooks.hidden.update(self._fused.step())
-            if all(parameter.grad is None for parameter in self._parameters()):
+            took_all = len(self._hooks.hidden) == sum(len(group["params"]) for group in self.optimizer.param_groups)
+            if took_all or all(parameter.grad is None for parameter in self._parameters()):
                 return
         else:
             with self._planner.step({}):

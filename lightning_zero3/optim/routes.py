@@ -41,6 +41,11 @@ class Routes:
         else:
             self._queue([partial(self._run_on_cpu, update)], update, Cause.CPU)
 
+    def runs_on_cpu(self, update: Update) -> bool:
+        """Whether all that an update writes is in the host's memory, and is updated there."""
+        is_on_host = all(buffer.tier is Tier.HOST for buffer in update.written)
+        return is_on_host and bool(update.state) and self._route is not Route.STREAMED
+
     def _queue(self, jobs: Sequence[Callable[[], object]], update: Update, cause: Cause) -> None:
         def run() -> None:
             with torch_private.profiler_range(f"zero3::wait for the {cause.value} to update {update.chunk.name}"):

@@ -1,6 +1,7 @@
 """Moves placement groups to and from the device. Each rank does so alone, so shared buffers never move."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 
@@ -17,12 +18,21 @@ from lightning_zero3.storage.tiers import Role, Tier
 _HOST_MARGIN = 0.03  # Of the host's budget, for the rest of the process to grow into.
 
 
+class Part(NamedTuple):
+    """Buffers that move as one: a placement group's, or with `is_sums` only its gradient sums."""
+
+    group: PlacementGroup
+    is_trained: bool
+    is_sums: bool
+
+
 class Mover:
     def __init__(
         self, store: ShardStore, cache: DeviceCache, accumulators: Accumulators, residency: Residency, probe: MemoryProbe
     ) -> None:
         self._store, self._cache, self._accumulators, self._probe = store, cache, accumulators, probe
         self._allocator, self._residency = store.allocator, residency
+        self.accumulating = False  # Whether a step has several batches.
 
     @property
     def device_bytes(self) -> int:
@@ -40,29 +50,30 @@ class Mover:
         free_bytes = min(self._allocator.ledger.free(Tier.HOST), machine.free_host_bytes())
         return free_bytes // len(self._store.world.node)
 
-    def arrange(self, room_bytes: int, promised: Mapping[PlacementGroup, int], accumulating: bool) -> bool:
+    def arrange(self, room_bytes: int, promised: Mapping[PlacementGroup, int]) -> bool:
         """Fill `room_bytes` of the device, counting the `promised` bytes of buffers that are about to be made.
 
         Returns False if the room turned out not to be there.
         """
         if (state_tier := self._allocator.tiers[Role.STATE]) is not None:
             room_bytes, promised = room_bytes - sum(promised.values()) * (state_tier is Tier.DEVICE), {}
-        groups = self._by_merit()
-        movable = {group: self._movable(buffers) for group, buffers in groups.items()}
-        claims = [self._claim(groups[b], movable[b], promised.get(b, 0), accumulating) for b in groups]
-        buffers = [buffer for buffers in movable.values() for buffer in buffers]
-        held = {tier: sum(each.shard.nbytes for each in buffers if each.tier is tier) for tier in Tier}
+        parts, mirrors = self._by_merit(), self._accumulators.mirrors
+        movable = {part: self._movable(part, buffers) for part, buffers in parts.items()}
+        claims = [self._claim(p, parts[p], movable[p], 0 if p.is_sums else promised.get(p.group, 0)) for p in parts]
+        tiers = [(buffer.tier, buffer.shard.nbytes) for buffers in movable.values() for buffer in buffers]
+        held = {tier: sum(nbytes for where, nbytes in tiers if where is tier) for tier in Tier}
         room_bytes -= self.device_bytes - held[Tier.DEVICE]
         below_bytes = self._lower_room_bytes(self._all_host_room_bytes) + held[Tier.HOST] + held[Tier.DISK]
-        kept = set(list(groups)[: count_kept(claims, room_bytes, below_bytes)])
-        for group in kept & promised.keys():
+        kept = list(parts)[: count_kept(claims, room_bytes, below_bytes + mirrors.nbytes)]
+        growing = [part.group for part in kept if not part.is_sums and part.group in promised]
+        for group in growing:
             group.tier = Tier.DEVICE
 
-        coming = [
-            buffer for buffer in reversed(buffers) if buffer.placement_group in kept and buffer.tier is not Tier.DEVICE
-        ]
-        leaving = [buffer for buffer in buffers if buffer.placement_group not in kept and buffer.tier is Tier.DEVICE]
-        if coming or leaving or kept & promised.keys():
+        coming = [buffer for part in kept for buffer in movable.pop(part) if buffer.tier is not Tier.DEVICE][::-1]
+        leaving = [buffer for buffers in movable.values() for buffer in buffers if buffer.tier is Tier.DEVICE]
+        if promised or sum(buffer.shard.nbytes for buffer in leaving) > self.host_room_bytes:
+            mirrors.drop_all()
+        if coming or leaving or growing:
             self._accumulators.drain()
             self._cache.shrink(0)
             self._probe.release_unused()
@@ -81,11 +92,13 @@ class Mover:
     def give_back(self, nbytes: int) -> bool:
         """Free that much of the device, as far as the host has room. Say whether anything moved."""
         accumulators, freed_bytes = self._accumulators, 0
+        if 2 * nbytes > self.host_room_bytes:
+            accumulators.mirrors.drop_all()
         host_room = self._lower_room_bytes(self.host_room_bytes)
         if self._store.world.size == 1:
             accumulators.drain()  # With several ranks that could wait for a peer, so busy gradients stay.
-        for buffers in reversed(self._by_merit().values()):
-            for buffer in self._movable(buffers):
+        for part, buffers in reversed(self._by_merit().items()):
+            for buffer in self._movable(part, buffers):
                 if buffer.tier is Tier.DEVICE and (buffer.role is not Role.GRADIENTS or accumulators.is_idle):
                     if freed_bytes + buffer.shard.nbytes > host_room:
                         return freed_bytes > 0
@@ -106,36 +119,36 @@ class Mover:
         )
         return max(host_bytes, 0) + on_disk
 
-    def _by_merit(self) -> dict[PlacementGroup, list[FlatBuffer]]:
-        """Sort the groups in the order of forward, with the frozen ones, which are cheapest, first."""
-        groups: dict[PlacementGroup, list[FlatBuffer]] = {}
+    def _by_merit(self) -> dict[Part, list[FlatBuffer]]:
+        """Sort the parts by the traffic that a byte of each saves, and else in the order of forward.
+
+        Frozen weights come first. With accumulation, a lone rank's sums come next, since each batch adds to them.
+        """
+        sums_apart = self.accumulating and self._store.world.size == 1
+        parts: dict[Part, list[FlatBuffer]] = {}
+        trained = {buffer.placement_group for buffer in self._store.buffers() if buffer.role is not Role.WEIGHTS}
         for buffer in self._store.buffers():
-            groups.setdefault(buffer.placement_group, []).append(buffer)
+            group, is_sums = buffer.placement_group, sums_apart and buffer.role is Role.GRADIENTS
+            parts.setdefault(Part(group, group in trained, is_sums), []).append(buffer)
         order = {buffer.placement_group: position for position, buffer in enumerate(self._cache.order(Pass.FORWARD))}
 
-        def merit(group: PlacementGroup) -> tuple[bool, bool, int]:
-            return group not in order, _is_trained(groups[group]), order.get(group, 0)
+        def merit(part: Part) -> tuple[bool, bool, bool, int]:
+            return part.group not in order, part.is_trained, not part.is_sums, order.get(part.group, 0)
 
-        return {group: groups[group] for group in sorted(groups, key=merit)}
+        return {part: parts[part] for part in sorted(parts, key=merit)}
 
-    def _movable(self, buffers: list[FlatBuffer]) -> list[FlatBuffer]:
+    def _movable(self, part: Part, buffers: list[FlatBuffer]) -> list[FlatBuffer]:
         tiers = self._allocator.tiers
-        if tiers[Role.STATE] in (Tier.HOST, Tier.DISK) and _is_trained(buffers):
+        if tiers[Role.STATE] in (Tier.HOST, Tier.DISK) and part.is_trained:
             return []  # The CPU would have to fetch the weights that it updates. They are cached instead.
         return [buffer for buffer in buffers if tiers[buffer.role] is None and not self._residency.is_pinned(buffer)]
 
-    def _claim(
-        self, buffers: list[FlatBuffer], movable: list[FlatBuffer], promised_bytes: int, accumulating: bool
-    ) -> Claim:
+    def _claim(self, part: Part, buffers: list[FlatBuffer], movable: list[FlatBuffer], promised_bytes: int) -> Claim:
         nbytes = sum(buffer.shard.nbytes for buffer in movable) + promised_bytes
         weight = buffers[0]  # A chunk makes it first.
-        if weight.role is not Role.WEIGHTS or (_is_trained(buffers) and not accumulating):
+        if weight.role is not Role.WEIGHTS or (part.is_trained and not self.accumulating):
             return Claim(nbytes)
         if weight in movable and weight.whole is not None:
             return Claim(nbytes, 0, weight.nbytes)
         cached = 0 if weight.is_resident else weight.nbytes
         return Claim(nbytes, cached, cached)
-
-
-def _is_trained(buffers: list[FlatBuffer]) -> bool:
-    return any(buffer.role is not Role.WEIGHTS for buffer in buffers)

@@ -5,7 +5,8 @@ the device is ours. Three things keep that from costing the program a batch that
 
 1. Before a batch, room is made for what batches of its size needed, or for a guess if it is the largest yet.
 2. Memory is read as weights are, and given back as soon as the program outgrows its room.
-3. In hooks, and in any batch unlike those measured, the `OomRetryMode` retries an operator that has run out.
+3. The `OomRetryMode` retries an operator that has run out: in hooks, in any batch unlike those measured, and on a
+   crowded card in the first batches after the plan has changed.
 """
 
 import math
@@ -37,6 +38,8 @@ _CROWDED = 0.25  # With less than this to spare, memory is watched in every pass
 _WORTH_RETRYING = 0.001  # Smaller weights, with all their state, fit into the slack.
 
 WINDOW_BYTES = 3 << 29  # Room to prefetch, to recompute a layer without a second fetch, and for gradients in transit.
+_WARY_BATCHES = 2
+_TRAINING_BYTES_PER_WEIGHT_BYTE = 7  # With AdamW, in 16 bits.
 _LOOK_EVERY_S = 0.003  # A reading builds a dictionary of all the statistics, too slow for each fetch.
 
 
@@ -100,7 +103,8 @@ class Planner(FixedPlanner):
         self._reading, self._held_bytes_then, self._next_look = probe.read(), self._held_bytes(), 0.0
         self._retries = self._reading.retries
         self._familiar, self._depth = True, 0  # Of the present batch, and of the passes that are running.
-        self._batches, self._accumulating = 0, False
+        self._batches = 0
+        self._is_wary, self._wary_batches, self._proven = False, 0, (0, 0)
         self._planned_for: tuple[int, bool] | None = None
         self._planned_room = self._told_bytes = -1
         self._took_more, self._window_bytes, self._casts_bytes, self._room_for_casts = False, 0, 0, False
@@ -112,6 +116,8 @@ class Planner(FixedPlanner):
         largest_bytes = max((buffer.nbytes for buffer in weights), default=0)
         self._window_bytes = min(WINDOW_BYTES + 3 * largest_bytes, weight_bytes, self._capacity // 8)
         self._casts_bytes = self._cast_bytes()
+        if self._store.world.size == 1 and _TRAINING_BYTES_PER_WEIGHT_BYTE * weight_bytes > self._capacity / 2:
+            self._probe.avoid_gaps()
         self._retry_mode.disarm()
         if weight_bytes > _WORTH_RETRYING * self._capacity:
             self._retry_mode.arm()
@@ -125,7 +131,7 @@ class Planner(FixedPlanner):
             if self._store.world.size == 1 and self._familiar and not self._depth:  # No step will come to do it.
                 with self._retry_mode.suspended(), self._store.steady:
                     self._replan({})
-                self._planned_for = self._allocator.changes, self._accumulating
+                self._planned_for = self._allocator.changes, self._mover.accumulating
         self._batches += training == self._fitting
         stage = training, sum(bound.parameter.requires_grad for bound in self._model.bound)
         self._capacity = self._probe.capacity_bytes()
@@ -135,6 +141,7 @@ class Planner(FixedPlanner):
         self._make_room()
         if self._familiar and self._mover.device_bytes:
             self._expose()
+        self._is_wary = self._check_wariness()
         with self._passing():
             yield
         if not training:
@@ -151,7 +158,7 @@ class Planner(FixedPlanner):
         with self._retry_mode.suspended(), self._store.steady, super().step(promised):
             self._measure()
             self._demand.end_step()
-            self._accumulating, self._batches = self._accumulating or self._batches > 1, 0
+            self._mover.accumulating, self._batches = self._mover.accumulating or self._batches > 1, 0
             if self._familiar and self._reading.retries > self._retries:
                 self._slack = min(self._slack + _MORE_SLACK, _MOST_SLACK)
             self._replan(promised)
@@ -165,7 +172,7 @@ class Planner(FixedPlanner):
             yield
             for group in promised:
                 group.tier = Tier.HOST  # No room is kept for a buffer that comes later, such as a wider gradient.
-            self._planned_for = self._allocator.changes, self._accumulating
+            self._planned_for = self._allocator.changes, self._mover.accumulating
             self._measure()
             self._retries = self._reading.retries
             if self._told_bytes != self._mover.device_bytes and self._is_worth_telling():
@@ -176,12 +183,13 @@ class Planner(FixedPlanner):
     def close(self) -> None:
         self._retry_mode.disarm()
         self._working.cache.on_read = lambda: None
+        self._probe.close()
 
     @contextmanager
     def _passing(self) -> Iterator[None]:
         self._depth += 1
         try:
-            with self._retry_mode.suspended() if self._familiar else nullcontext():
+            with self._retry_mode.suspended() if self._familiar and not self._is_wary else nullcontext():
                 yield
             self._measure()
         except torch.OutOfMemoryError as error:
@@ -197,9 +205,23 @@ class Planner(FixedPlanner):
         spare_bytes, offloads = self._room_bytes() - self._mover.device_bytes, self._allocator.offloads_weights
         # Once the casts are made they count as the program's own, so they need no room a second time.
         self._room_for_casts = not offloads and (self._room_for_casts or spare_bytes > 2 * self._casts_bytes)
-        unused_bytes = self._capacity - self._demand.nbytes - self._mover.device_bytes
         with self._retry_mode.suspended(), self._store.steady:
-            self._residency.expose(offloads or unused_bytes < _CROWDED * self._capacity, self._room_for_casts)
+            self._residency.expose(offloads or self._is_crowded(), self._room_for_casts)
+
+    def _is_crowded(self) -> bool:
+        cached_bytes = self._working.limit_bytes if self._allocator.offloads_weights else 0
+        return self._demand.nbytes + self._mover.device_bytes + cached_bytes > (1 - _CROWDED) * self._capacity
+
+    def _check_wariness(self) -> bool:
+        """Say whether a familiar batch could still run out, because gaps between blocks waste an unknown amount.
+
+        That is so on a crowded card, until a few batches have run beside the present plan without a stall.
+        """
+        changes, retries = self._allocator.changes, self._reading.retries
+        if (changes, retries) != self._proven or not self._familiar:
+            self._proven, self._wary_batches = (changes, retries), _WARY_BATCHES + (not self._familiar)
+        self._wary_batches -= 1
+        return self._wary_batches >= 0 and self._is_crowded()
 
     def _has_room_in_hook(self) -> bool:
         return not self._depth and 2 * self._probe.read().allocated_bytes < self._capacity
@@ -209,11 +231,13 @@ class Planner(FixedPlanner):
 
     def _replan(self, promised: Mapping[PlacementGroup, int]) -> None:
         room = self._room_bytes()
-        roomier = room - self._planned_room > 2 * _WORTH_A_MOVE * self._capacity
-        if promised or roomier or self._planned_for != (self._allocator.changes, self._accumulating):
+        # Less room is normally made before a batch. With accumulation it would come out of the cached weights.
+        change = abs(room - self._planned_room) if self._mover.accumulating else room - self._planned_room
+        is_worth_it = change > 2 * _WORTH_A_MOVE * self._capacity
+        if promised or is_worth_it or self._planned_for != (self._allocator.changes, self._mover.accumulating):
             limits, before = self._allocator.ledger.limits, self._mover.device_bytes
             limits[Tier.DEVICE] = max(limits[Tier.DEVICE], room)  # Something else has left the device since set-up.
-            if not self._mover.arrange(room - self._window_bytes, promised, self._accumulating):
+            if not self._mover.arrange(room - self._window_bytes, promised):
                 self._slack = min(self._slack + _MORE_SLACK, _MOST_SLACK)
             self._took_more |= self._planned_for is not None and self._mover.device_bytes > before
             self._planned_room = room

@@ -80,6 +80,14 @@ class ShardStore:
             self.world.channel.start_read_server(partial(use_own_stream, self.device))
         return buffer
 
+    def allocate_staging(self, like: FlatBuffer) -> FlatBuffer | None:
+        """Make host memory for a lone rank's copy of a buffer, which the planner never moves. None if there is no room."""
+        if like.nbytes > min(self.allocator.ledger.free(Tier.HOST), machine.free_host_bytes() - _HOST_MARGIN_BYTES):
+            return None
+        buffer = FlatBuffer(like.name, like.number, like.layout, like.rank, like.dtype, Role.STAGING, PlacementGroup())
+        self.allocator.place(buffer, Tier.HOST, whole=True)
+        return buffer
+
     def move(self, buffer: FlatBuffer, tier: Tier) -> None:
         """Move a buffer that no other rank maps, and to which no gradient is on its way. It blocks."""
         with torch_private.profiler_range(f"zero3::move {buffer.name} to the {tier.value}"):

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import torch
 
+from lightning_zero3 import torch_private
+
 
 class Reading(NamedTuple):
     allocated_bytes: int
@@ -14,6 +16,7 @@ class Reading(NamedTuple):
 class MemoryProbe:
     def __init__(self, device: torch.device, ranks_on_device: int) -> None:
         self._device, self._ranks_on_device = device, ranks_on_device
+        self._users_settings: str | None = None  # The allocator's, while ours are in force.
 
     def capacity_bytes(self) -> int:
         """The most that torch can have allocated in this process, given what others hold now."""
@@ -30,6 +33,22 @@ class MemoryProbe:
     def release_unused(self) -> None:
         """Call before allocating for good. A lasting block in an old segment would keep the rest of it from others."""
         torch.cuda.empty_cache()
+
+    def avoid_gaps(self) -> None:
+        """Turn on the allocator's expandable segments until `close`, unless the user has decided that.
+
+        Otherwise one cached weight in a freed activation's segment keeps all of it from any larger request.
+        """
+        if torch.cuda.get_allocator_backend() == "native":
+            if "expandable_segments" not in (settings := torch_private.allocator_settings()):
+                self._users_settings = settings
+                torch_private.set_allocator_settings(settings, "expandable_segments:True")
+
+    def close(self) -> None:
+        if self._users_settings is not None:
+            torch_private.set_allocator_settings(self._users_settings, "expandable_segments:False")
+            torch_private.set_allocator_settings(self._users_settings)
+            self._users_settings = None
 
 
 def probe_for(device: torch.device, ranks_on_device: int) -> MemoryProbe | None:

@@ -24,6 +24,7 @@ class Role(Enum):
     MASTERS = "masters"
     GRADIENTS = "gradients"
     STATE = "optimizer state"
+    STAGING = "staged gradients"
 
 
 class Receipt:

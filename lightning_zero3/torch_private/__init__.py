@@ -193,6 +193,15 @@ def norms(tensors: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
     return torch._foreach_norm(tensors, 2, dtype=dtype)
 
 
+def allocator_settings() -> str:
+    """The settings of torch's CUDA allocator, as in `PYTORCH_ALLOC_CONF`."""
+    return torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"]
+
+
+def set_allocator_settings(*settings: str) -> None:
+    torch._C._accelerator_setAllocatorSettings(",".join(filter(None, settings)))
+
+
 def wait_for_collective(work: Any) -> None:
     """Wait for the boxed handle that a `c10d` operator returns."""
     if (unboxed := torch.distributed.Work.unbox(work)) is not None:  # NCCL gives none to a synchronous call.

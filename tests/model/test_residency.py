@@ -2,6 +2,7 @@
 
 import copy
 import io
+import random
 import sys
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from torch import nn
 import lightning_zero3
 from lightning_zero3.compat import safe_get_full_fp32_param
 from lightning_zero3.tensor.resident import ResidentParameter
-from tests.support.cards import Card, RestlessCard
+from tests.support.cards import Card
 from tests.support.oracle import (
     NO_WRAPPER,
     OFFLOADED,
@@ -242,19 +243,16 @@ def test_weights_change_between_resident_and_offloaded_at_random(ranks, precisio
     tolerance = 1e-5 if precision == "32-true" else 1e-2
     run(ranks(1), CountsResidents, 3 * ALL_BYTES, card=FickleCard, precision=precision, tolerance=tolerance)
     (counts,) = ranks(1).run(_take_counts)
-    assert sum(before > after for before, after in zip(counts, counts[1:], strict=False)) > 1 and max(counts) > 30
+    assert sum(before > after for before, after in zip(counts, counts[1:], strict=False)) > 1 and max(counts) > 30, counts
 
 
-class FickleCard(RestlessCard):
-    """Its batches stay familiar, so that weights become resident between the moves."""
+class FickleCard(Card):
+    """Another program takes a random part of it between steps."""
 
-    def read(self):
-        growths = self.planner and {key: dict.fromkeys(sizes, 0) for key, sizes in self.planner._demand._growths.items()}
-        reading = super().read()
-        if growths:
-            self.planner._demand._growths.update(growths)
-        self.taken = 0
-        return reading
+    def capacity_bytes(self):
+        step = self.planner._model.module.global_step if self.planner else 0
+        self.capacity = random.Random(step // 2).choice([50_000, 120_000, 3 * ALL_BYTES])
+        return self.capacity
 
 
 class OutgrowsItsRoomWithAViewKept(Deep):

@@ -43,6 +43,8 @@ class Card:
     def release_unused(self):
         pass
 
+    avoid_gaps = close = release_unused
+
 
 class RestlessCard(Card):
     """Other programs come and go all the time, differently on each rank, so buffers move at any moment."""
