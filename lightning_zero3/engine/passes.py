@@ -34,9 +34,13 @@ class Passes:
     @contextmanager
     def backward(self) -> Iterator[None]:
         """Around backward. On leaving, the gradients are averaged over the ranks. Collective."""
-        with self._planner.backward(), self._residency.passing(False), self._prefetching(Pass.BACKWARD):
-            with self._hooks.backward():
-                yield
+        with (
+            self._planner.backward(),
+            self._residency.passing(False),
+            self._prefetching(Pass.BACKWARD),
+            self._hooks.backward(),
+        ):
+            yield
 
     @contextmanager
     def _prefetching(self, kind: Pass) -> Iterator[None]:

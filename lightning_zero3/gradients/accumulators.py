@@ -1,8 +1,8 @@
 """The gradient accumulators: one for each shard.
 
 Backward only adds, and only `clear` takes away. A buffer is 16 bits wide for as long as each gradient in it is one
-16-bit contribution, and of `sum_dtype` from the first sum on. Unscaling and clipping move no data: they change a pending
-scale and bound, which the optimizer's kernel and every read apply.
+16-bit contribution, and of `sum_dtype` from the first sum on. Unscaling and clipping move no data: they change a
+pending scale and bound, which the optimizer's kernel and every read apply.
 """
 
 import math
@@ -55,7 +55,9 @@ class Sum:
 
 
 class Accumulators:
-    def __init__(self, store: ShardStore, kernels: Kernels, cpus: Collection[int], narrow_dtype: torch.dtype | None) -> None:
+    def __init__(
+        self, store: ShardStore, kernels: Kernels, cpus: Collection[int], narrow_dtype: torch.dtype | None
+    ) -> None:
         """Parameters of `narrow_dtype` have their gradients summed in that dtype, and not in fp32."""
         self.store, self._kernels, self._narrow_dtype = store, kernels, narrow_dtype
         self._worker = Worker("gradients", store.device, cpus)
@@ -176,7 +178,8 @@ class Accumulators:
             first = slot not in self.sums
             if not first and self.sums[slot].is_pending:
                 self.settle(slot)
-            additions.append(partial(self._accumulate, self.sums.setdefault(slot, Sum()), slot, piece, scale, first))
+            self.sums[slot] = Sum()
+            additions.append(partial(self._accumulate, self.sums[slot], slot, piece, scale, first))
 
         def job() -> None:
             arrival()
@@ -194,11 +197,15 @@ class Accumulators:
                 staged([total_tile], None, write_back=True, read=not overwrite) as (total,),
                 staged([tile], total.device, write_back=False) as (values,),
             ):
-                return self._kernels.on(total.device, master_dtype(total.dtype)).accumulate(total, values, scale, overwrite)
+                return self._kernels.on(total.device, master_dtype(total.dtype)).accumulate(
+                    total, values, scale, overwrite
+                )
 
         total = buffer.shard[buffer.piece(slot.span)[0].slice]
         if buffer.tier is Tier.HOST and piece.is_cpu and self._kernels.native(total.dtype) is not None:
-            result.norm = float(add(total, piece))  # Nothing is staged, so tiles would only wake the threads more often.
+            result.norm = float(
+                add(total, piece)
+            )  # Nothing is staged, so tiles would only wake the threads more often.
         else:
             result.norm = math.hypot(*map(float, map_tiles(add, [total, piece])))
 

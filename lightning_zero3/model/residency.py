@@ -112,7 +112,7 @@ class Residency:
         )
 
     def leave_views_behind(self, bound: BoundParameter) -> None:
-        """Move a resident parameter's chunk, before `p.data = x`: its views, saved for backward, keep the old values."""
+        """Move a resident parameter's chunk, before `p.data = x`, so that its views keep the old values."""
         buffer = bound.slot.chunk.weight
         members = self._resident(buffer)
         self._store.move(buffer, Tier.DEVICE)

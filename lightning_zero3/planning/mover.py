@@ -28,7 +28,12 @@ class Part(NamedTuple):
 
 class Mover:
     def __init__(
-        self, store: ShardStore, cache: DeviceCache, accumulators: Accumulators, residency: Residency, probe: MemoryProbe
+        self,
+        store: ShardStore,
+        cache: DeviceCache,
+        accumulators: Accumulators,
+        residency: Residency,
+        probe: MemoryProbe,
     ) -> None:
         self._store, self._cache, self._accumulators, self._probe = store, cache, accumulators, probe
         self._allocator, self._residency = store.allocator, residency

@@ -81,7 +81,7 @@ class ShardStore:
         return buffer
 
     def allocate_staging(self, like: FlatBuffer) -> FlatBuffer | None:
-        """Make host memory for a lone rank's copy of a buffer, which the planner never moves. None if there is no room."""
+        """Make host memory for a lone rank's copy of a buffer, if there is room. The planner does not see it."""
         if like.nbytes > min(self.allocator.ledger.free(Tier.HOST), machine.free_host_bytes() - _HOST_MARGIN_BYTES):
             return None
         buffer = FlatBuffer(like.name, like.number, like.layout, like.rank, like.dtype, Role.STAGING, PlacementGroup())

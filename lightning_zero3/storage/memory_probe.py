@@ -39,10 +39,11 @@ class MemoryProbe:
 
         Otherwise one cached weight in a freed activation's segment keeps all of it from any larger request.
         """
-        if torch.cuda.get_allocator_backend() == "native":
-            if "expandable_segments" not in (settings := torch_private.allocator_settings()):
-                self._users_settings = settings
-                torch_private.set_allocator_settings(settings, "expandable_segments:True")
+        if torch.cuda.get_allocator_backend() != "native":
+            return
+        if "expandable_segments" not in (settings := torch_private.allocator_settings()):
+            self._users_settings = settings
+            torch_private.set_allocator_settings(settings, "expandable_segments:True")
 
     def close(self) -> None:
         if self._users_settings is not None:

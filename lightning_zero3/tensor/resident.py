@@ -15,7 +15,20 @@ from lightning_zero3 import torch_private
 from lightning_zero3.tensor.sharded import Bindable, ShardedTensor, plain_gradient, set_plain_gradient, wrap
 from lightning_zero3.torch_private import compiler
 
-_ASSIGNMENTS = ("setitem", "iadd", "isub", "imul", "itruediv", "idiv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor")
+_ASSIGNMENTS = (
+    "setitem",
+    "iadd",
+    "isub",
+    "imul",
+    "itruediv",
+    "idiv",
+    "ifloordiv",
+    "imod",
+    "ipow",
+    "iand",
+    "ior",
+    "ixor",
+)
 _IN_PLACE = {name for name in dir(Tensor) if name.endswith("_") and not name.startswith("_")} - {"requires_grad_"}
 _BY_THE_SHARDED_FORM = {*_IN_PLACE, *(f"__{name}__" for name in (*_ASSIGNMENTS, "reduce_ex", "deepcopy"))}
 
@@ -168,7 +181,7 @@ class PlainContents:
 
 
 def is_in_no_graph(parameter: Tensor, graphs_are_spent: bool) -> bool:
-    """Whether no view or graph refers to a parameter. A loss that is kept after backward still holds its accumulator."""
+    """Whether no view or graph refers to a parameter. A loss kept after backward still holds its accumulator."""
     return torch_private.other_references(parameter) <= (graphs_are_spent and parameter.requires_grad)
 
 

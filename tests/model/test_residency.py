@@ -4,6 +4,7 @@ import copy
 import io
 import random
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -224,17 +225,18 @@ def test_a_lost_link_is_an_error(ranks, program, message):
         ranks(1).run(observe, program.main, ON_DEVICE)
 
 
-class CountsResidents(TenSteps):
-    counts = []
+_counts = []
 
+
+class CountsResidents(TenSteps):
     def training_step(self, inputs, index):
-        self.counts.append(sum(isinstance(weight, ResidentParameter) for weight in self.parameters()))
+        _counts.append(sum(isinstance(weight, ResidentParameter) for weight in self.parameters()))
         self.losses = [*getattr(self, "losses", ()), self.error(inputs)]  # Their graphs refer to the weights.
         return self.losses[-1]
 
 
 def _take_counts():
-    counts, CountsResidents.counts[:] = list(CountsResidents.counts), []
+    counts, _counts[:] = list(_counts), []
     return counts[:20]
 
 
@@ -243,7 +245,7 @@ def test_weights_change_between_resident_and_offloaded_at_random(ranks, precisio
     tolerance = 1e-5 if precision == "32-true" else 1e-2
     run(ranks(1), CountsResidents, 3 * ALL_BYTES, card=FickleCard, precision=precision, tolerance=tolerance)
     (counts,) = ranks(1).run(_take_counts)
-    assert sum(before > after for before, after in zip(counts, counts[1:], strict=False)) > 1 and max(counts) > 30, counts
+    assert sum(before > after for before, after in pairwise(counts)) > 1 and max(counts) > 30, counts
 
 
 class FickleCard(Card):
@@ -251,12 +253,12 @@ class FickleCard(Card):
 
     def capacity_bytes(self):
         step = self.planner._model.module.global_step if self.planner else 0
-        self.capacity = random.Random(step // 2).choice([50_000, 120_000, 3 * ALL_BYTES])
+        self.capacity = random.Random(step).choice([50_000, 120_000]) if step % 5 == 3 else 3 * ALL_BYTES
         return self.capacity
 
 
 class OutgrowsItsRoomWithAViewKept(Deep):
-    rows = [2, 2, 2, 30, 2, 2]
+    rows = (2, 2, 2, 30, 2, 2)
 
     def on_train_batch_end(self, *arguments):
         super().on_train_batch_end(*arguments)

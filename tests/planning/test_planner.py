@@ -15,7 +15,7 @@ from lightning_zero3.shards.reader import ShardReader
 from lightning_zero3.storage import machine
 from lightning_zero3.storage.tiers import Role
 from tests.support.cards import Card, RestlessCard, allocate, planning_on
-from tests.support.oracle import DDP, WIDTH, Program, assert_same, observe, see
+from tests.support.oracle import DDP, NO_WRAPPER, WIDTH, Program, assert_same, observe, see
 from tests.support.planning import (
     ALL_BYTES,
     CHUNKS,
@@ -199,6 +199,31 @@ def test_with_accumulation_weights_that_fit_are_fetched_once_a_step(ranks, size)
     assert all(counts[1:] == [1, 1] for counts in ranks(size).run(_fetches_by_step, 200_000 if size > 1 else 150_000))
 
 
+def test_with_accumulation_sums_get_the_device_before_state(ranks):
+    settings = {"accumulate_grad_batches": 3, "gradient_clip_val": 0.3, "delays": True}
+    usages, *_ = run(ranks(1), TenSteps, 140_000, **settings)
+    device, host = usages[-1]["device"], usages[-1]["host"]
+    assert device["gradients"] == WEIGHT_BYTES and not host["gradients"]
+    assert 0 < host["staged gradients"] == host["optimizer state"] // 2 < WEIGHT_BYTES
+
+
+class EditsLate(TenSteps):
+    """Changes a sum after the last backward, by which time it has been copied for the CPU."""
+
+    def on_before_optimizer_step(self, _):
+        if self.global_step == 3:
+            self.net[-1].weight.grad.mul_(30)
+        if self.global_step == 4:
+            (self.net[-2].weight * 5).sum().backward()
+
+
+@pytest.mark.parametrize("options", [{}, {"host_memory": 110_000}], ids=str)
+def test_a_sum_that_changes_after_its_copy_is_copied_again(ranks, options):
+    settings = {"max_epochs": 1, "accumulate_grad_batches": 3, "use_distributed_sampler": False}
+    got = ranks(1).run(observe_on_card, EditsLate, CHUNKS | options, Card(140_000), delays=True, **settings)
+    assert_same(ranks(1).run(observe, EditsLate.main, NO_WRAPPER, **settings), [got[0][0]])
+
+
 class MostlyFrozen(Deep):
     def setup(self, stage):
         self.net[5:].requires_grad_(False)
@@ -221,8 +246,8 @@ def _cached_while_validating():
         return observe(lambda trainer: trainer().validate(Looks(), verbose=False), CHUNKS)[-1][1]
 
 
-def test_evaluation_caches_all_weights_that_fit(ranks):
-    assert ranks(1).run(_cached_while_validating) == [{"cached weights": WEIGHT_BYTES}]
+def test_evaluation_keeps_all_weights_that_fit_on_the_device(ranks):
+    assert ranks(1).run(_cached_while_validating) == [{"weights": WEIGHT_BYTES}]
 
 
 class Shallow(TenSteps):
