@@ -63,7 +63,7 @@ class FusedState:
     def _next_count(self, state: dict[str, Any], keys: Keys) -> float:
         if self._counts_steps:
             return float(state.get("step", 0)) + 1
-        return 1 if state.get(keys[0]) is None else 2
+        return 2 if keys[0] and state.get(keys[0]) is not None else 1
 
     def take_over(self, bound: BoundParameter, keys: Keys) -> None:
         """Move state that was loaded, or made by the optimizer, into our buffers. Collective."""

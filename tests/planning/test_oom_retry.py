@@ -55,7 +55,8 @@ def test_the_retry_mode_changes_nothing(habit):
     torch.manual_seed(0)
     wanted = HABITS[habit]()
     torch.manual_seed(0)
-    (mode := OomRetryMode(DEVICE, rescue=lambda: False, after_operator=lambda: None)).arm(, lambda: False)
+    mode = OomRetryMode(DEVICE, rescue=lambda: False, after_operator=lambda: None, may_stand_down=lambda: False)
+    mode.arm()
     try:
         got = HABITS[habit]()
     finally:
