@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_zero3 import torch_private
-from lightning_zero3.checkpoint import records
+from lightning_zero3.checkpoint.writer import records
 from lightning_zero3.checkpoint.nesting import map_tensors
 from lightning_zero3.ops.master import Master
 from lightning_zero3.shards.chunk import InSlot

@@ -22,7 +22,7 @@ from typing import IO, cast
 
 import fsspec
 
-from lightning_zero3.checkpoint.direct import DirectFile
+from lightning_zero3.checkpoint.writer.direct import DirectFile
 
 # In a sharded checkpoint's folder: our index, that of `torch.distributed.checkpoint`, and the ranks' files.
 INDEX, METADATA, DATA_SUFFIX = "zero3.pt", ".metadata", ".distcp"

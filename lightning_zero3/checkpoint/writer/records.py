@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import IO
 
-from lightning_zero3.checkpoint.pool import Pool
+from lightning_zero3.checkpoint.writer.pool import Pool
 
 _ALIGNMENT_BYTES = 64  # As `torch.save`: mapped tensors then start on a cache line.
 _SIZES_FOLLOW = 1 << 3  # Among a zip record's flags.

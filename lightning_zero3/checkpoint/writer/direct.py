@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_zero3.checkpoint.pool import Pool
+from lightning_zero3.checkpoint.writer.pool import Pool
 from lightning_zero3.storage.host import map_memory
 
 BUFFER_BYTES = 16 << 20
