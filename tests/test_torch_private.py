@@ -7,7 +7,9 @@ import torch
 from torch import nn
 
 from lightning_zero3 import torch_private
+from lightning_zero3.storage.memory_probe import MemoryProbe
 from lightning_zero3.torch_private import compiler
+from tests.support.ranks import needs_gpu
 
 aten = torch.ops.aten
 
@@ -47,6 +49,60 @@ def test_sharing_of_memory_is_seen():
     assert not torch_private.has_memory_to_itself(parameter)
     del tensor
     assert torch_private.has_memory_to_itself(parameter)
+
+
+def test_views_and_graphs_count_as_references():
+    parameter = nn.Parameter(torch.ones(2))
+    assert torch_private.other_references(parameter) == 0
+    loss = parameter.sum()
+    assert torch_private.other_references(parameter) == 1
+    with torch.no_grad():
+        view = parameter[0]
+    assert torch_private.other_references(parameter) == 2
+    del loss, view
+    assert torch_private.other_references(parameter) == 0
+
+
+def test_data_and_version_can_be_set_past_an_override():
+    class Guarded(torch.Tensor):
+        data = property(lambda _: None)
+
+    tensor = torch.ones(2).as_subclass(Guarded)
+    torch_private.set_data(tensor, torch.zeros(3))
+    torch_private.copy_version(tensor, torch.ones(1).add_(1).add_(1))
+    assert (tensor.tolist(), compiler.version(tensor)) == ([0, 0, 0], 2)
+
+
+def test_being_wrapped_in_a_parameter_is_seen():
+    answers = []
+
+    class Asks(torch.Tensor):
+        def detach(self):
+            answers.append(torch_private.is_wrapping_in_parameter())
+            return super().detach()
+
+    nn.Parameter(torch.ones(1).as_subclass(Asks).detach())
+    assert answers == [False, True]
+
+
+def test_norms_are_taken_in_the_dtype_asked_for():
+    tensors = [torch.full((1001,), 3.0, dtype=torch.bfloat16), torch.zeros(2, dtype=torch.bfloat16)]
+    assert torch.stack(torch_private.norms(tensors, torch.float32)).tolist() == pytest.approx([3 * 1001**0.5, 0])
+
+
+@needs_gpu
+def test_the_allocators_settings_can_be_changed_and_put_back():
+    def is_expandable():
+        torch.cuda.empty_cache()
+        tensor = torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
+        segments = torch.cuda.memory_snapshot()
+        return next(s["is_expandable"] for s in segments if 0 <= tensor.data_ptr() - s["address"] < s["total_size"])
+
+    probe, before = MemoryProbe(torch.device("cuda", 0), 1), torch_private.allocator_settings()
+    probe.avoid_gaps()
+    assert is_expandable()
+    probe.close()
+    assert not is_expandable() and torch_private.allocator_settings() == before
 
 
 class Wrapper(torch.Tensor):

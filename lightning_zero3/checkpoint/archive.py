@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_zero3 import torch_private
-from lightning_zero3.checkpoint.writer import records
 from lightning_zero3.checkpoint.nesting import map_tensors
+from lightning_zero3.checkpoint.writer import records
 from lightning_zero3.ops.master import Master
 from lightning_zero3.shards.chunk import InSlot
 from lightning_zero3.shards.flat_buffer import FlatBuffer

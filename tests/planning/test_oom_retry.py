@@ -69,3 +69,20 @@ def test_an_operator_on_a_sharded_tensor_keeps_its_kernels_conjugates():
     wanted = torch.linalg.pinv(values.clone())
     with sharded(module):
         torch.testing.assert_close(torch.linalg.pinv(module[0]), wanted)
+
+
+@pytest.mark.parametrize("has_room", [False, True])
+def test_the_mode_stands_down_in_a_long_hook_if_there_is_room(has_room):
+    seen, layer, inputs = [], nn.Identity(), torch.ones(1, device=DEVICE)
+    mode = OomRetryMode(DEVICE, lambda: False, lambda: seen.append(None), may_stand_down=lambda: has_room)
+    mode.arm()
+    try:
+        for _ in range(600):
+            layer(inputs + 1)
+        in_hook = len(seen)
+        mode.resume()
+        layer(inputs + 1)
+    finally:
+        mode.disarm()
+    assert (in_hook, len(seen) - in_hook) == (500 if has_room else 600, 1)
+    assert not nn.modules.module._global_forward_pre_hooks
