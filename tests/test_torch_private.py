@@ -218,5 +218,7 @@ def test_a_profiler_may_start_inside_a_range():
     with torch_private.profiler_range("before"):
         (profiler := torch.profiler.profile()).start()
     with torch_private.profiler_range("during"):
+        pass
+    with torch_private.profiler_range("after"):
         profiler.stop()
     assert {"before", "during"} & {event.name for event in profiler.events()} == {"during"}
