@@ -146,9 +146,8 @@ class Accumulators:
 
     def _add_on_device(self, buffer: FlatBuffer, slot: Slot, gradient: Tensor, first: bool) -> None:
         total, self._device_is_adding = buffer.view(slot.span), True
-        if slot.span.numel >= _FUSED_ADD_NUMEL and total.dtype != torch.float16:
-            kernels = self._kernels.on(total.device, master_dtype(total.dtype))
-            self.sums[slot] = Sum(kernels.accumulate(total, gradient, 1.0, first))
+        if slot.span.numel >= _FUSED_ADD_NUMEL:
+            self.sums[slot] = Sum(self._kernels.accumulate(total, gradient, 1.0, first))
         else:
             total.copy_(gradient) if first else total.add_(gradient)
             self.sums[slot] = Sum(None)
@@ -197,15 +196,12 @@ class Accumulators:
                 staged([total_tile], None, write_back=True, read=not overwrite) as (total,),
                 staged([tile], total.device, write_back=False) as (values,),
             ):
-                return self._kernels.on(total.device, master_dtype(total.dtype)).accumulate(
-                    total, values, scale, overwrite
-                )
+                return self._kernels.accumulate(total, values, scale, overwrite)
 
         total = buffer.shard[buffer.piece(slot.span)[0].slice]
         if buffer.tier is Tier.HOST and piece.is_cpu and self._kernels.native(total.dtype) is not None:
-            result.norm = float(
-                add(total, piece)
-            )  # Nothing is staged, so tiles would only wake the threads more often.
+            # Nothing is staged, so tiles would only wake the threads more often.
+            result.norm = float(add(total, piece))
         else:
             result.norm = math.hypot(*map(float, map_tiles(add, [total, piece])))
 

@@ -43,6 +43,11 @@ class Kernels:
         """Return the kernels for masters and optimizer state of `dtype` on `device`."""
         return self._fast.get(device.type, reference) if dtype == torch.float32 else reference
 
+    def accumulate(self, total: Tensor, value: Tensor, scale: float, overwrite: bool) -> Tensor | float:
+        """As the reference's. The fast kernels keep a total in fp32 or bf16."""
+        kernels = self.on(total.device, torch.float32 if total.dtype == torch.bfloat16 else total.dtype)
+        return kernels.accumulate(total, value, scale, overwrite)
+
     def native(self, weight_dtype: torch.dtype) -> NativeKernels | None:
         """Return the C++ kernels, which have extra methods, if they are built and support weights of this dtype."""
         kernels = self.on(torch.device("cpu"), master_dtype(weight_dtype))

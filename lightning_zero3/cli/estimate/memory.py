@@ -35,6 +35,7 @@ class Memory:
     fetched_bytes: int  # The weights that one pass reads and that are not on its GPU for good.
     trained_numel: int
     offloaded_numel: int  # Those of the trained parameters whose state is not on a GPU.
+    offloaded_gradient_share: float
 
     @property
     def fits(self) -> bool:
@@ -68,6 +69,10 @@ def memory_of(shape: Shape, training: Training, hardware: Hardware) -> Memory:
     on_device, offloaded = _total(chunks[:kept], 1), _total(chunks[kept:], ranks)
     on_disk = _spilled(offloaded, host_limit - shared_bytes, training.offload) if disk_bytes else Counter()
     on_host = offloaded - on_disk + Counter({Role.WEIGHTS: shared_bytes})
+    offloaded_numel = sum(chunk.numel for chunk in chunks[kept:] if chunk.trained)
+    sum_bytes = offloaded_numel * training.parameter_bytes(True, hardware.ranks)[Role.GRADIENTS]
+    if hardware.ranks == 1:  # Sums on the device have mirrors beside their state, as far as the host has room.
+        on_host += Counter({Role.STAGING: min(sum_bytes - offloaded[Role.GRADIENTS], host_limit - on_host.total())})
 
     # A model is built on the host, and with "auto" its first batch leaves weights and gradients there too.
     built_bytes = process_bytes + shape.numel * training.dtype.itemsize // hardware.nodes
@@ -94,7 +99,8 @@ def memory_of(shape: Shape, training: Training, hardware: Hardware) -> Memory:
         cache_bytes=cache_bytes,
         fetched_bytes=sum(chunk.read_bytes for chunk in away),
         trained_numel=sum(chunk.numel for chunk in chunks if chunk.trained),
-        offloaded_numel=sum(chunk.numel for chunk in chunks[kept:] if chunk.trained),
+        offloaded_numel=offloaded_numel,
+        offloaded_gradient_share=offloaded[Role.GRADIENTS] / max(everything[Role.GRADIENTS], 1),
     )
 
 
@@ -114,6 +120,9 @@ def _chunks(shape: Shape, training: Training, hardware: Hardware) -> list[_Chunk
             numel = sum(numels[index] for index in members)
             own = Counter({role: numel * cost // hardware.ranks for role, cost in costs.items()})
             chunks.append(_Chunk(numel, trained, own, numel * training.read_dtype(trained).itemsize))
+    if training.accumulate > 1 and hardware.ranks == 1:  # As `Mover._by_merit`, sums go apart and ahead.
+        sums = [_Chunk(0, True, Counter({Role.GRADIENTS: c.own.pop(Role.GRADIENTS)}), 0) for c in chunks if c.trained]
+        return sorted([*sums, *chunks], key=lambda chunk: chunk.trained)
     return chunks
 
 

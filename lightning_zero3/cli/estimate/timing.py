@@ -148,7 +148,8 @@ def _traffic_seconds(
     missed_bytes = memory.fetched_bytes - memory.cache_bytes
     gathers = ranks > 1 and not shares_weights(training, hardware)
     fetched_bytes = 0 if training.offload == "none" else missed_bytes / (ranks if gathers else 1)
-    leaving_bytes = memory.offloaded_numel * training.dtype.itemsize / ranks
+    leaving_numel = memory.trained_numel * memory.offloaded_gradient_share
+    leaving_bytes = leaving_numel * training.dtype.itemsize / ranks
     reading_s = clock(on_disk[Role.WEIGHTS] * missed_bytes / max(memory.fetched_bytes, 1), "disk_read")
     adding_s = clock(on_disk[Role.GRADIENTS], "disk_write")
     adding_s += clock(on_disk[Role.GRADIENTS] * (1 - 1 / training.accumulate), "disk_read")
@@ -157,7 +158,7 @@ def _traffic_seconds(
         forward["PCIe"] = clock(fetched_bytes, "to_gpu")
         backward["PCIe"] = clock(max(fetched_bytes, leaving_bytes), "both_ways" if leaving_bytes else "to_gpu")
     if ranks * training.accumulate > 1:  # A sum passes through a tile, and is read and written.
-        summed_bytes = memory.offloaded_numel / hardware.nodes * (2 * training.dtype.itemsize + 8)
+        summed_bytes = leaving_numel / hardware.nodes * (2 * training.dtype.itemsize + 8)
         backward["host memory"] = _host_seconds(summed_bytes, clock)
     if ranks > 1:
         link = "gloo" if not hardware.gpus else "between_nodes" if hardware.nodes > 1 else "between_gpus"
