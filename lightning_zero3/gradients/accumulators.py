@@ -8,7 +8,7 @@ pending scale and bound, which the optimizer's kernel and every read apply.
 import math
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import partial
@@ -32,7 +32,7 @@ from lightning_zero3.storage.worker import Worker
 from lightning_zero3.tensor.source import GradientBacking, Source
 
 _MOST_STAGED_BYTES = 2 * 10**9  # Enough to keep the CPU adding through the next forward.
-_FUSED_ADD_NUMEL = 1 << 22  # Below this, launching the kernel that also takes the norm costs more than a second read.
+_FUSED_ADD_NUMEL = 1 << 24  # Below this, launching the kernel that also takes the norm costs more than a second read.
 
 
 @dataclass(slots=True)
@@ -128,6 +128,24 @@ class Accumulators:
         if chunk not in self.mirrors:
             self._announce(chunk)
         self.make_room()
+
+    def add_together(self, chunk: Chunk, gradients: Mapping[Slot, Tensor]) -> None:
+        """As `add` for each, but in one launch if they are small and the chunk's sums are on the device."""
+        earlier = [self.sums[slot] for slot in gradients if slot in self.sums]
+        buffer = self.reserve(chunk, self.sum_dtype(chunk) if earlier else chunk.dtype)
+        are_alike = len(earlier) in (0, len(gradients)) and not any(total.is_pending for total in earlier)
+        are_small = all(each.numel() < _FUSED_ADD_NUMEL and each.dtype == chunk.dtype for each in gradients.values())
+        if not (are_alike and are_small) or buffer.tier is not Tier.DEVICE or chunk in self.mirrors:
+            for slot, gradient in gradients.items():
+                self.add(slot, gradient)
+            return
+        self.store.reader.wait(buffer)
+        with self.store.steady:
+            totals = [buffer.view(slot.span) for slot in gradients]
+            (torch_private.add_each if earlier else torch_private.copy_each)(totals, list(gradients.values()))
+        self.sums |= {slot: Sum(None) for slot in gradients}
+        self._device_is_adding = True
+        self._announce(chunk)
 
     def sum_dtype(self, chunk: Chunk) -> torch.dtype:
         """The dtype in which a chunk's gradients are added up."""

@@ -14,6 +14,8 @@ from lightning_zero3.shards.chunk import Chunk, Slot
 from lightning_zero3.shards.store import ShardStore
 from lightning_zero3.tensor.sharded import ShardedTensor, plain_gradient, set_plain_gradient
 
+_MOST_WAITING_BYTES = 64 << 20
+
 
 class GradientOwner(Protocol):
     slot: Slot
@@ -31,12 +33,21 @@ class GradientHooks:
         self._reducer = Reducer(store, accumulators) if store.world.size > 1 else None
         self._reduction: BackwardReduction | None = None
         self.owners: dict[Slot, GradientOwner] = {}  # The parameters that are sharded now, in the order of their slots.
+        # Resident parameters' gradients wait to be added together, which takes far less Python than one by one.
+        self._waiting: dict[Chunk, list[GradientOwner]] = {}
+        self._waiting_bytes, self._current_stream = 0, store.streams.current
+        self._stream: object = None  # That of a lone rank's backward, while it runs. Gradients on others do not wait.
 
     @contextmanager
     def backward(self) -> Iterator[None]:
         """On leaving, every gradient is averaged over the ranks. Collective."""
         if self._reducer is None:
-            yield
+            outer, self._stream = self._stream, self._current_stream()
+            try:
+                yield
+            finally:
+                self._stream = outer
+                self._add_waiting()
             return
         self._begin_reduction([owner for owner in self.owners.values() if owner.parameter.requires_grad])
         try:
@@ -52,7 +63,14 @@ class GradientHooks:
         """Autograd has left a gradient in a parameter's own `grad`."""
         if self.refusal and self._reducer is not None and self._reduction is None:
             raise RuntimeError(self.refusal)
-        self.receive(owner)
+        chunk = owner.slot.chunk
+        if not chunk.weight.is_exposed or self._stream is None or self._stream != self._current_stream():
+            self.receive(owner)
+            return
+        self._waiting.setdefault(chunk, []).append(owner)
+        self._waiting_bytes += owner.slot.span.numel * chunk.dtype.itemsize
+        if self._waiting_bytes > _MOST_WAITING_BYTES:
+            self._add_waiting()
 
     def receive(self, owner: GradientOwner) -> None:
         """Take a parameter's own `grad`, if it can go now."""
@@ -83,7 +101,7 @@ class GradientHooks:
             self._finish_reduction()  # An overridden `LightningModule.backward` looks at its result.
         if self._reduction is not None:
             return owner.slot not in self._reduction.had_gradient and owner.slot not in self._reduction.arrived
-        if plain_gradient(owner.parameter) is not None and self.has_sum(owner.slot):
+        if plain_gradient(owner.parameter) is not None and (self.has_sum(owner.slot) or self._is_waiting(owner)):
             self.receive(owner)
             return self._reducer is None
         return True
@@ -91,6 +109,22 @@ class GradientHooks:
     def shows_sum(self, slot: Slot) -> bool:
         """Whether `p.grad` is the accumulator."""
         return self.has_sum(slot) and slot not in self.hidden
+
+    def _is_waiting(self, owner: GradientOwner) -> bool:
+        return owner in self._waiting.get(owner.slot.chunk, ())
+
+    def _add_waiting(self) -> None:
+        waiting, self._waiting, self._waiting_bytes = self._waiting, {}, 0
+        for chunk, owners in waiting.items():
+            gradients = {}
+            for owner in owners:
+                if (gradient := plain_gradient(owner.parameter)) is not None:
+                    if gradient.is_sparse or gradient.requires_grad:
+                        self.receive(owner)
+                    else:
+                        gradients[owner.slot] = owner.take_gradient()
+            if gradients:
+                self.accumulators.add_together(chunk, gradients)  # type: ignore[arg-type]
 
     def _begin_reduction(self, candidates: Sequence[GradientOwner]) -> None:
         assert self._reducer is not None

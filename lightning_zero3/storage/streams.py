@@ -77,6 +77,10 @@ class Streams:
         self._inward = torch.Stream(device) if device.type == "cuda" else None
         self._outward = torch.Stream(device) if device.type == "cuda" else None
 
+    def current(self) -> object:
+        """Return something that is equal for as long as the calling thread's stream is the same."""
+        return self.device if self._inward is None else torch.accelerator.current_stream(self.device.index)
+
     def scratch(self, numel: int, dtype: torch.dtype) -> Tensor:
         """Short-lived memory on the device. On the CPU, a large piece gets huge pages and stays out of the heap."""
         if self.device.type == "cpu" and numel * dtype.itemsize >= _OWN_MAPPING_BYTES:

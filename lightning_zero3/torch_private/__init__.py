@@ -193,6 +193,14 @@ def norms(tensors: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
     return torch._foreach_norm(tensors, 2, dtype=dtype)
 
 
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def add_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_add_(targets, sources)
+
+
 def allocator_settings() -> str:
     """The settings of torch's CUDA allocator, as in `PYTORCH_ALLOC_CONF`."""
     return torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"]

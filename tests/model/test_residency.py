@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import lightning_zero3
 from lightning_zero3.compat import safe_get_full_fp32_param
@@ -156,6 +157,28 @@ class KeepsItsLossesAndHooksItsWeights(Later):
 
 
 @program
+class UsesEarlierGradientsInsideBackward(Program):
+    def forward(self, inputs):
+        if self.training and self.global_step == 2:
+            self.net[0].weight.register_hook(self.look)
+        return self.net(inputs)
+
+    def look(self, _):
+        see("earlier", self.net[2].weight.grad)
+        self.net[2].weight.grad.mul_(0.5)
+        self.net[2].bias.grad = None
+
+
+@program
+class GetsTwoGradientsInOneBackward(Program):
+    def forward(self, inputs):
+        hidden = inputs.requires_grad_()
+        for _ in range(2):
+            hidden = checkpoint(self.net, hidden, use_reentrant=True) if self.training else self.net(hidden)
+        return hidden
+
+
+@program
 class HasAnUnknownOptimizer(Program):
     def configure_optimizers(self):
         return torch.optim.NAdam(self.parameters(), 0.02, eps=1e-2)
@@ -168,8 +191,10 @@ class CompilesLate(Program):
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
-def test_program(ranks, program):
-    assert_same(*(ranks(1).run(observe, program.main, options) for options in (NO_WRAPPER, ON_DEVICE)))
+@pytest.mark.parametrize("batches", [1, 2])
+def test_program(ranks, program, batches):
+    settings = {"accumulate_grad_batches": batches, "max_epochs": 2 * batches}
+    assert_same(*(ranks(1).run(observe, program.main, options, **settings) for options in (NO_WRAPPER, ON_DEVICE)))
 
 
 class EditsSixteenBits(Later):
