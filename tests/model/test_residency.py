@@ -108,6 +108,8 @@ class CopiesStayAsTheyWere(Later):
 
 @program
 class ViewsFollowTheUpdates(Later):
+    views = ()
+
     def act(self, weight):
         self.views = [weight.data, weight.detach(), weight[1:3]]
 
