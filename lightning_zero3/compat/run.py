@@ -1,6 +1,6 @@
 """Applies a config to a Trainer's runs. It imports nothing of Lightning's, so that it serves both namespaces."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from lightning_zero3.compat.config import text
 from lightning_zero3.compat.config.factories import Factory
 from lightning_zero3.compat.config.translation import Offloads, translate
 from lightning_zero3.compat.loss_scale import LossScaler
+from lightning_zero3.compat.own_values import OwnValues
 
 _HOOK = "configure_optimizers"
 
@@ -22,6 +23,7 @@ class ConfiguredRun:
         self._translation = translate(self.config, self._arguments)
         self._told: set[str] = set()
         self._about_precision: set[str] = set()  # Printed later, once each rank knows its number.
+        self._resumes_one_group = False
 
     @property
     def options(self) -> Offloads:
@@ -41,6 +43,7 @@ class ConfiguredRun:
         """Apply the config at the start of a run, before Lightning checks the module and the Trainer's settings."""
         trainer = module.trainer
         self._refuse_late_changes()
+        self._resumes_one_group = False
         if trainer.state.fn == "fit":
             self._prepare_fit(module, trainer)
         folders = self.options.nvme_path or []  # DeepSpeed makes them, and `convert` turns the key into our argument.
@@ -50,6 +53,12 @@ class ConfiguredRun:
             for notice in (*sorted(self._about_precision), *self._translation.notices(trainer.precision)):
                 self._tell_once(notice)
 
+    def note_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
+        """An optimizer that was saved with one group must be built with one, whatever groups the module has."""
+        self._resumes_one_group = [len(s.get("param_groups", ())) for s in checkpoint.get("optimizer_states", ())] == [
+            1
+        ]
+
     @contextmanager
     def configuring_optimizers(self, strategy: Any, scheduler_config: type) -> Iterator[None]:
         """Wrap Lightning's call of `configure_optimizers`, to use the config's optimizer and scheduler."""
@@ -58,7 +67,14 @@ class ConfiguredRun:
             self._translation.optimizer,
             self._translation.scheduler,
         )
-        with self._replacing_hook(module, optimizer) if optimizer else nullcontext():
+        own = OwnValues()
+        if optimizer and _has_own_hook(module):
+            if optimizer.auto or (scheduler and scheduler.auto):
+                own, use = OwnValues(getattr(module, _HOOK)), 'gives only the values that are "auto"'
+            else:
+                use = "is not called"
+            self._tell_once(f"`optimizer` in the DeepSpeed config is used, so `{_HOOK}` {use}.")
+        with self._replacing_hook(module, optimizer, own) if optimizer else nullcontext():
             yield
         if isinstance(strategy.precision_plugin.scaler, LossScaler):
             for each in strategy.optimizers:  # With `fused=True`, Lightning would not unscale, and refuse to clip.
@@ -72,6 +88,7 @@ class ConfiguredRun:
                 f"`scheduler` in the DeepSpeed config is for one optimizer, but there are {len(strategy.optimizers)}. "
                 "Remove it, and return schedulers from `configure_optimizers`."
             )
+        scheduler = own.fill_scheduler(scheduler)
         if scheduler.total is not None:
             scheduler = scheduler.with_total(module.trainer.estimated_stepping_batches)
         if key := scheduler.overruling(strategy.optimizers[0]):
@@ -96,11 +113,9 @@ class ConfiguredRun:
             setattr(module, _HOOK, _none_of_its_own)
 
     @contextmanager
-    def _replacing_hook(self, module: Any, optimizer: Factory) -> Iterator[None]:
-        if _has_own_hook(module):
-            self._tell_once(f"`optimizer` in the DeepSpeed config is used, so `{_HOOK}` is not called.")
-        own = vars(module).get(_HOOK, _none_of_its_own)
-        setattr(module, _HOOK, lambda: optimizer.build([p for p in module.parameters() if p.requires_grad]))
+    def _replacing_hook(self, module: Any, optimizer: Factory, values: OwnValues) -> Iterator[None]:
+        own, trained = vars(module).get(_HOOK, _none_of_its_own), [p for p in module.parameters() if p.requires_grad]
+        setattr(module, _HOOK, lambda: values.build_optimizer(optimizer, trained, self._resumes_one_group))
         try:
             yield
         finally:

@@ -220,7 +220,7 @@ def test_an_error_names_the_key(config, message):
 
 
 def test_a_rate_that_is_left_to_the_class_is_reported():
-    (notice,) = translated(optimizer("AdamW", lr="auto")).notices(None)
+    (notice,) = translated(optimizer("AdamW", lr=None)).notices(None)
     assert "`optimizer.params.lr`" in notice and "0.001" in notice
 
 

@@ -112,7 +112,7 @@ def test_only_the_first_spawned_rank_reports(ranks):
 def test_what_has_no_effect_is_reported_once(ranks):
     assert ranks(1).run(notices_of, fit_twice)[0] == [
         "These keys of the DeepSpeed config have no effect here: steps_per_print, zero_optimization.overlap_comm.",
-        "`optimizer` in the DeepSpeed config is used, so `configure_optimizers` is not called.",
+        '`optimizer` in the DeepSpeed config is used, so `configure_optimizers` gives only the values that are "auto".',
     ]
 
 

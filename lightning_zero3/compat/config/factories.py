@@ -1,8 +1,8 @@
 """The `optimizer` and `scheduler` blocks: which class each names, and its checked arguments."""
 
 import inspect
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ class Factory:
     made: type
     arguments: dict[str, Any]
     total: str | None = None  # The argument that takes the Trainer's estimate of all steps.
+    auto: dict[str, Any] = field(default_factory=dict)  # The other arguments that are "auto", with their defaults.
 
     def with_total(self, steps: float) -> "Factory":
         if not 0 < steps < float("inf"):
@@ -76,7 +77,7 @@ def optimizer_factory(kind: str, given: Mapping[str, Any], offloads: bool) -> tu
             made, fixed = ops.FusedAdam, {"adam_w_mode": decoupled}
     idle += [key for key in _OF_ONE_VARIANT if key in arguments and key not in inspect.signature(made).parameters]
     checked = _checked("optimizer", made, {key: value for key, value in arguments.items() if key not in idle}, fixed)
-    factory = Factory("optimizer", made, checked | fixed)
+    factory = Factory("optimizer", made, checked | fixed, auto=_auto(made, arguments, checked))
     factory.build([torch.zeros(1, 1, device="cpu", requires_grad=True)])  # To fail now, not after the model is built.
     return factory, [f"optimizer.params.{key}" for key in idle]
 
@@ -94,7 +95,12 @@ def scheduler_factory(kind: str, given: Mapping[str, Any]) -> Factory:
     arguments = _checked("scheduler", made, given, supplied=[total] if total else [])
     if "warmup_max_lr" in given and "warmup_max_lr" not in arguments:
         arguments["warmup_max_lr"] = None  # Each group's own rate.
-    return Factory("scheduler", made, arguments, total)
+    return Factory("scheduler", made, arguments, total, _auto(made, given, {*arguments, total}))
+
+
+def _auto(made: type, given: Mapping[str, Any], settled: Container[str | None]) -> dict[str, Any]:
+    known = inspect.signature(made).parameters.values()
+    return {p.name: p.default for p in known if p.name not in settled and values.is_auto(given.get(p.name.lower()))}
 
 
 def _subclasses(module: object, base: type) -> dict[str, Any]:

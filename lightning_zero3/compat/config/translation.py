@@ -112,7 +112,7 @@ class Translation:
             notices.append(f"`{_ZERO}stage` is {self.read[f'{_ZERO}stage']}, but here the weights are sharded too.")
         if 0 < self.read.get(f"{_ZERO}offload_optimizer.ratio", 1) < 1:
             notices.append(f'`{_ZERO}offload_optimizer.ratio` becomes "auto": the devices keep as much state as fits.')
-        if self.optimizer and "lr" in self.read.get("optimizer.params", {}) and "lr" not in self.optimizer.arguments:
+        if self.optimizer and self.read.get("optimizer.params", {}).get("lr", 0) is None:
             rate = inspect.signature(self.optimizer.made).parameters["lr"].default
             notices.append(f"`optimizer.params.lr` is no number, so it takes the class's default, {rate}.")
         return notices
