@@ -135,7 +135,7 @@ class ControlChannel:
 
     def answer_if_woken(self) -> bool:
         """Join an exchange in which a reader waits, if this rank's main thread will not. Return whether it did."""
-        store = torch_private.rendezvous_store()
+        store = torch_private.rendezvous_store()  # Nobody waits for this thread, so it may block.
         if not store.check([self.wake_key]):
             return False
         wanted = int(store.get(self.wake_key))
@@ -148,6 +148,9 @@ class ControlChannel:
                 with torch.no_grad():
                     self._serve(*self._tell_all(_READ_SERVER, None))
             return due
+        except Exception as error:
+            self._watchdog.note_threads_failure(error)
+            raise
         finally:
             self.lock.release()
 
@@ -183,7 +186,7 @@ class ControlChannel:
         return [theirs.tobytes() for theirs in self.gather(own, what, if_slow).view(self._size, -1).numpy()]
 
     def _wake_read_servers(self) -> None:
-        torch_private.rendezvous_store().set(self.wake_key, str(self._exchanges))
+        self._watchdog.rendezvous.set(self.wake_key, str(self._exchanges))
 
 
 def _run_read_server(
@@ -191,7 +194,7 @@ def _run_read_server(
 ) -> None:
     prepare()
     pause_s = _POLL_EVERY_S
-    with suppress(RuntimeError, TimeoutError, ValueError):  # The run has failed, and the main threads will say why.
+    with suppress(Exception):  # The run has failed, and the main threads will say why.
         while not stop.wait(pause_s) and (channel := reference()) is not None:
             pause_s = _WAKE_AFTER_S if channel.answer_if_woken() else min(_POLL_EVERY_S, 1.1 * pause_s)
             del channel

@@ -3,12 +3,13 @@
 import time
 from collections.abc import Callable, Iterator
 from concurrent import futures
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
 from lightning_zero3 import torch_private
 from lightning_zero3.distributed.node_status import NodeStatus
+from lightning_zero3.distributed.rendezvous import Rendezvous
 from lightning_zero3.storage.waits import Cause, waiting_for
 
 T = TypeVar("T")
@@ -27,12 +28,17 @@ class Watchdog:
         self._rank, self._timeout_s = rank, timeout.total_seconds()
         self.node_status: NodeStatus | None = None
         self.failure_key: str | None = None
+        self.rendezvous = Rendezvous()
+        self.has_lost_contact = False  # gloo closes a group's sockets at its timeout.
+        self._threads_failure: BaseException | None = None
 
     def wait(self, done: Callable[[float], bool], what: str) -> None:
         """Call `done`, which may block for the seconds that it is given, until it is true."""
         deadline = time.monotonic() + self._timeout_s
         with torch_private.profiler_range(f"zero3::wait for {what}"), waiting_for(Cause.RANKS):
             while not done(_CHECK_INTERVAL_S):
+                if self._threads_failure is not None:
+                    raise self._threads_failure
                 if (failure := self._failure_elsewhere()) and not done(0.001):
                     raise RuntimeError(f"Rank {self._rank} was waiting for {what}, but {failure}")
                 if time.monotonic() > deadline:
@@ -58,6 +64,7 @@ class Watchdog:
         except RuntimeError as error:
             if "gloo" not in str(error).lower() or str(error).startswith("Rank "):
                 raise
+            self.has_lost_contact = True
             time.sleep(0.1)  # A killed process closes its sockets a moment before it is seen to be dead.
             cause = self._failure_elsewhere()
             if cause is None and "timed out" in str(error).lower():
@@ -70,18 +77,20 @@ class Watchdog:
         if self.node_status:
             self.node_status.post_failure(cause)
         if self.failure_key is not None:
-            with suppress(RuntimeError):  # The store lives in rank 0, which may be gone.
-                torch_private.rendezvous_store().compare_set(self.failure_key, "", cause)
+            self.rendezvous.set_once(self.failure_key, cause)
+
+    def note_threads_failure(self, error: BaseException) -> None:
+        """End all ranks' waits after a background thread has failed. Its own rank may be waiting elsewhere."""
+        if self.failure_key is not None and self._threads_failure is None:
+            self._threads_failure = error
+            self.post_failure(error)
 
     def _failure_elsewhere(self) -> str | None:
         failure = self.node_status.failure() if self.node_status else None
-        if failure is None and self.failure_key is not None:
-            with suppress(RuntimeError):
-                if (store := torch_private.rendezvous_store()).check([self.failure_key]):
-                    return store.get(self.failure_key).decode()
-        return failure
+        return failure or (self.failure_key and self.rendezvous.get(self.failure_key))
 
     def _timed_out(self, what: str) -> TimeoutError:
+        self.has_lost_contact = True
         absent = self.node_status.absent() if self.node_status else []
         return TimeoutError(
             f"Rank {self._rank} waited {self._timeout_s:g} s (the `timeout`) for {what}"

@@ -10,6 +10,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_zero3 import torch_private
 from lightning_zero3.distributed.channel import ControlChannel
 from lightning_zero3.distributed.node_status import NodeStatus
 from lightning_zero3.distributed.watchdog import Watchdog
@@ -17,12 +18,15 @@ from lightning_zero3.storage.host import map_memory, open_nameless_file
 
 # Groups are cached for as long as the default group lives: making and ending them is slow and collective.
 _groups: weakref.WeakKeyDictionary[Any, dict[tuple[Any, ...], Any]] = weakref.WeakKeyDictionary()
+_FAILED = ("the watchdog of a run that has failed",)
 
 
 class World:
     def __init__(self, rank: int, size: int, node_rank: int, timeout: timedelta) -> None:
         self._timeout = timeout
         self._groups = _groups.setdefault(dist.group.WORLD, {}) if size > 1 else {}
+        if (failed := self._groups.pop(_FAILED, None)) is not None:
+            self._drop_groups_out_of_step(size, failed.has_lost_contact)
         self.rank, self.size, self.watchdog = rank, size, Watchdog(rank, timeout)
         self.channel = ControlChannel(rank, size, self.group("control", "gloo"), self.watchdog)
         self.exchange = self.channel.exchange
@@ -81,13 +85,24 @@ class World:
         return memory
 
     def abort(self, error: BaseException) -> None:
-        """Tell the other ranks why this one stops. Our groups may be out of step now, so none is used again."""
+        """Tell the other ranks why this one stops. The next world finds out which groups it can still use."""
         self.watchdog.post_failure(error)
         self.channel.stop_read_server()
-        while self._groups:
-            group = self._groups.popitem()[1]
+        for key, group in list(self._groups.items()):
             if isinstance(group, dist.ProcessGroup) and dist.get_backend(group) == "nccl":
-                group.abort()  # Its kernels would hold the GPU until the timeout.
+                self._groups.pop(key).abort()  # Its kernels would hold the GPU until the timeout.
+        self._groups[_FAILED] = self.watchdog
+
+    def _drop_groups_out_of_step(self, size: int, has_lost_contact: bool) -> None:
+        """Keep the groups on which all members have launched as many collectives. A new one costs threads and files."""
+        members = {key: group for key, group in self._groups.items() if isinstance(group, dist.ProcessGroup)}
+        own = {} if has_lost_contact else {key: torch_private.collectives_launched(g) for key, g in members.items()}
+        everyones: list[Any] = [None] * size
+        dist.all_gather_object(everyones, own)
+        for key in list(self._groups):
+            counts = {everyones[rank].get(key) for rank in key[2] or range(size)}
+            if len(counts) > 1 or None in counts:
+                del self._groups[key]
 
     def _open_node_status(self) -> str | None:
         try:

@@ -61,6 +61,7 @@ class Accumulators:
         """Parameters of `narrow_dtype` have their gradients summed in that dtype, and not in fp32."""
         self.store, self._kernels, self._narrow_dtype = store, kernels, narrow_dtype
         self._worker = Worker("gradients", store.device, cpus)
+        self._worker.on_failure = store.world.watchdog.note_threads_failure
         self.sources: weakref.WeakValueDictionary[Slot, Source] = weakref.WeakValueDictionary()
         self._in_transit: deque[tuple[int, Transfer | Future[None]]] = deque()
         self._staged: deque[tuple[int, Future[None]]] = deque()  # Additions whose gradients have left the device.

@@ -24,6 +24,7 @@ class UpdateQueue:
     def __init__(self, world: World, device: torch.device, cpus: Collection[int]) -> None:
         self._watchdog, self._node_status = world.watchdog, world.watchdog.node_status
         self._worker = Worker("update", device, cpus)
+        self._worker.on_failure = self._watchdog.note_threads_failure
         self._running: deque[tuple[int, Future[None]]] = deque()
         self._done_here = self._node_status.jobs_done_here() if self._node_status else 0  # A world outlives a run.
         self._done_by_all = self.last_sequence_number = self._done_here

@@ -20,6 +20,7 @@ class Worker:
         self._thread = ThreadPoolExecutor(1, f"zero3-{name}", prepare_thread, (device, cpus))
         self._failure: BaseException | None = None
         self._traceback: TracebackType | None = None
+        self.on_failure: Callable[[BaseException], None] = lambda error: None
 
     def submit(self, job: Callable[[], T], then: Callable[[], None] = lambda: None) -> Future[T]:
         """Queue `job`. `then` runs once its results are in memory, before the future is done."""
@@ -39,6 +40,7 @@ class Worker:
             then()
         except BaseException as error:
             self._failure, self._traceback = error, error.__traceback__
+            self.on_failure(error)
             raise
         return result
 

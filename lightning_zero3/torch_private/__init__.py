@@ -216,6 +216,10 @@ def wait_for_collective(work: Any) -> None:
         unboxed.wait()
 
 
+def collectives_launched(group: torch.distributed.ProcessGroup) -> int:
+    return group._get_sequence_number_for_group()
+
+
 def rendezvous_store() -> torch.distributed.Store:
     """The key-value store through which the ranks found each other."""
     return torch.distributed.distributed_c10d._get_default_store()

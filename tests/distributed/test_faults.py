@@ -1,7 +1,9 @@
 """No wait is endless, and every rank learns the cause."""
 
+import gc
 import os
 import signal
+import subprocess
 import time
 import warnings
 from importlib import import_module
@@ -57,6 +59,65 @@ def test_a_rank_that_raises_ends_the_others_with_its_cause(ranks, program):
 
 def test_the_cause_reaches_other_nodes(ranks):
     assert all("the real cause" in failure for failure in failures(ranks(4, nodes=2), Raises, within_s=30))
+
+
+class FailsInTheKernelBeforeASave(FailsInTheKernel):
+    def on_train_batch_end(self, *_):
+        self.trainer.save_checkpoint(os.path.join(self.trainer.default_root_dir, "a.ckpt"))
+
+
+def test_a_threads_failure_ends_a_wait_for_something_else(ranks, tmp_path):
+    for failure in failures(ranks(2), FailsInTheKernelBeforeASave, default_root_dir=tmp_path):
+        assert "the real cause" in failure
+
+
+class FreezesRankZero(Program):
+    def on_before_backward(self, loss):
+        if (self.global_step, self.global_rank) == (2, 0):
+            subprocess.Popen(["sh", "-c", f"sleep 9; kill -CONT {os.getpid()}"])
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def _seconds_to_fail():
+    started = time.monotonic()
+    with pytest.raises((TimeoutError, RuntimeError)):
+        fit(FreezesRankZero, {"timeout": 3})
+    return time.monotonic() - started
+
+
+def test_the_timeout_holds_while_the_rendezvous_store_is_frozen(ranks):
+    _, seconds = ranks(2).run(_seconds_to_fail)
+    ranks(2).close()
+    assert seconds < 8
+
+
+class IsPruned(Program):
+    def on_train_batch_end(self, *_):
+        raise KeyError("pruned")
+
+
+def _growth_over_failed_trials():
+    counts = []
+    for _ in range(5):
+        with pytest.raises(KeyError):
+            fit(IsPruned)
+        gc.collect()
+        counts.append(len(os.listdir("/proc/self/fd")))
+    return counts[-1] - counts[0]
+
+
+def _fail_alone_and_then_train():
+    with pytest.raises((KeyError, RuntimeError), match="the real cause"):
+        fit(Raises)
+    return observe(Program.main, STARVED)
+
+
+def test_failed_trials_leak_nothing_and_the_next_one_trains(ranks):
+    assert max(ranks(2).run(_growth_over_failed_trials)) < 5
+    wanted = ranks(2).run(observe, Program.main, DDP)
+    assert_same(wanted, ranks(2).run(observe, Program.main, STARVED))
+    assert_same(wanted, ranks(2).run(_fail_alone_and_then_train))
+    ranks(2).close()  # A collective is left unfinished.
 
 
 class IsKilled(Program):
