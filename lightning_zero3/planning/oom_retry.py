@@ -91,7 +91,7 @@ class OomRetryMode(torch_private.DispatchMode):
             self._stood_down = True
 
     def _retrying(self, operator: torch_private.Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-        """An operator allocates before it writes, but may draw random numbers before that."""
+        """An operator may draw random numbers before it allocates."""
         generator = None
         if torch.Tag.nondeterministic_seeded in operator.tags:
             given = (arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Generator))
@@ -101,10 +101,17 @@ class OomRetryMode(torch_private.DispatchMode):
             try:
                 return torch_private.call_from_dispatch(operator, args, kwargs)
             except torch.OutOfMemoryError:
-                if not self._rescue():
+                if not self._rescue() or not _can_run_again(operator):
                     raise
             if generator and before is not None:
                 generator.set_state(before)
+
+
+@cache
+def _can_run_again(operator: torch_private.Operator) -> bool:
+    """torch's own operators allocate before they write, unless they go through a list. Others may have written."""
+    goes_through_a_list = operator.overloadpacket.__name__.startswith(("_foreach_", "_fused_", "_amp_foreach_"))
+    return not torch_private.written_names(operator) or (operator.namespace == "aten" and not goes_through_a_list)
 
 
 def _default_generator(device: torch.device) -> torch.Generator | None:

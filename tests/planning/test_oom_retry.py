@@ -86,3 +86,21 @@ def test_the_mode_stands_down_in_a_long_hook_if_there_is_room(has_room):
         mode.disarm()
     assert (in_hook, len(seen) - in_hook) == (500 if has_room else 600, 1)
     assert not nn.modules.module._global_forward_pre_hooks
+
+
+@torch.library.custom_op("zero3_tests::count_and_run_out", mutates_args=["counter"])
+def count_and_run_out(counter: torch.Tensor) -> None:
+    counter.add_(1)
+    raise torch.OutOfMemoryError
+
+
+def test_a_custom_operator_that_writes_is_never_run_twice():
+    counter, rescues = torch.zeros(1, device=DEVICE), [True, True, False]
+    mode = OomRetryMode(DEVICE, lambda: rescues.pop(0), lambda: None, lambda: False)
+    mode.arm()
+    try:
+        with pytest.raises(torch.OutOfMemoryError):
+            count_and_run_out(counter)
+    finally:
+        mode.disarm()
+    assert counter.item() == 1 and len(rescues) == 2
