@@ -10,34 +10,53 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_zero3.checkpoint import extension, matching
+from lightning_zero3.checkpoint.agreement import Exchange
 from lightning_zero3.model.parameter import binding_of
+from lightning_zero3.ops.fingerprint import fingerprint
 from lightning_zero3.ops.master import Master
 from lightning_zero3.storage.tiers import HOST
 from lightning_zero3.tensor.layout import Span
+from lightning_zero3.tensor.view import blank_like, flat_in_order_of
 
 _SAMPLE_NUMEL = 8
 # The run that resumes may have another precision: a step of bf16, and the smallest step of fp16.
 _RELATIVE_TOLERANCE, _ABSOLUTE_TOLERANCE = 2**-7, 2**-24
 
 
-def samples_of(module: nn.Module) -> dict[str, list[float]]:
-    return {name: _sample(parameter) for name, parameter in module.named_parameters(remove_duplicate=False)}
+class FirstValues:
+    """Tells whether a parameter still has the values that it had when this was made. Each rank watches its own part."""
+
+    def __init__(self, parameter: Tensor) -> None:
+        self._part, self._shape = _own_part(parameter), parameter.shape
+        self._version, self._fingerprint = _version(parameter), fingerprint(_values(parameter, self._part))
+
+    def are_in(self, parameter: Tensor) -> bool:
+        if self._version is not None and self._version == _version(parameter):
+            return True
+        return parameter.shape == self._shape and fingerprint(_values(parameter, self._part)) == self._fingerprint
 
 
 def leave_out(
-    checkpoint: dict[str, Any], module: nn.Module, trained: Collection[str], at_first: Mapping[str, list[float]]
+    checkpoint: dict[str, Any],
+    module: nn.Module,
+    trained: Collection[str],
+    at_first: Mapping[str, FirstValues],
+    exchange: Exchange,
 ) -> dict[str, Any]:
-    """Replace each frozen weight in the checkpoint by a note of its shape and a few of its values.
+    """Replace each frozen weight in the checkpoint by a note of its shape and a few of its values. Collective.
 
-    A weight stays if it was `trained` earlier, or if its sample differs from `at_first`, as a moving average's does.
+    A weight stays if it was `trained` earlier, or has changed in any other way, as a moving average does.
     """
     weights, notes = copy(checkpoint.get("state_dict", {})), {}
-    for name, parameter in module.named_parameters(remove_duplicate=False):
-        if not parameter.requires_grad and name not in trained and name in weights:
-            sample = _sample(parameter)
-            if sample == at_first.get(name, sample):
-                notes[name] = {"shape": list(parameter.shape), "sample": sample}
-                del weights[name]
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    candidates = (name for name in at_first if name in parameters and name in weights and name not in trained)
+    own = {
+        name for name in candidates if not parameters[name].requires_grad and at_first[name].are_in(parameters[name])
+    }
+    unchanged = set.intersection(*exchange("the look for changes to frozen weights", own))
+    for name in filter(unchanged.__contains__, parameters):
+        notes[name] = {"shape": list(parameters[name].shape), "sample": _sample(parameters[name])}
+        del weights[name]
     if not notes:
         return checkpoint
     if extension.UNAVERAGED in checkpoint:
@@ -100,10 +119,29 @@ def _is_as_noted(parameter: Tensor, note: Mapping[str, Any]) -> bool:
 def _sample(parameter: Tensor) -> list[float]:
     """Return a few values from the middle of a parameter. The start would not do: an embedding's is often zeros."""
     middle = Span(parameter.numel() // 2, min(parameter.numel(), parameter.numel() // 2 + _SAMPLE_NUMEL))
-    if (bound := binding_of(parameter)) and parameter.is_contiguous():  # Reads only the sample, not the whole weight.
-        span = Span(bound.slot.span.start + middle.start, bound.slot.span.start + middle.stop)
-        parts = (bound.slot.chunk.store.reader.fetch(buffer, span, HOST).wait() for buffer in bound.slot.chunk.buffers)
-        values = Master(*parts).value().to(parameter.dtype)
-    else:
-        values = parameter.detach().flatten()[middle.slice]
+    values = _values(parameter, middle) if parameter.is_contiguous() else parameter.detach().flatten()[middle.slice]
     return [float(value.real) for value in values.tolist()]
+
+
+def _own_part(parameter: Tensor) -> Span:
+    bound = binding_of(parameter)
+    return bound.slot.chunk.weight.piece(bound.slot.span)[1] if bound else Span(0, parameter.numel())
+
+
+def _version(parameter: Tensor) -> tuple[int, object] | None:
+    """Return what stays equal while a parameter is not written, or None if its writes are not seen."""
+    if (bound := binding_of(parameter)) is None or bound.slot.chunk.weight.is_exposed:
+        return None
+    return bound.slot.number, bound.slot.chunk.weight.version
+
+
+def _values(parameter: Tensor, part: Span) -> Tensor:
+    """Return a part of a parameter, in the order of its memory. Of a sharded one, only that part is read."""
+    if (bound := binding_of(parameter)) is None:
+        return flat_in_order_of(blank_like(parameter), parameter)[part.slice]
+    chunk, span = bound.slot.chunk, Span(bound.slot.span.start + part.start, bound.slot.span.start + part.stop)
+    reader, is_own = chunk.store.reader, part == _own_part(parameter)
+    parts = (
+        reader.fetch_own(each, span) if is_own else reader.fetch(each, span, HOST).wait() for each in chunk.buffers
+    )
+    return Master(*parts).value().to(parameter.dtype) if chunk.is_cast else next(parts)

@@ -37,11 +37,14 @@ class Engine:
         self._world: World | None = None  # Kept too: what is left sharded may still be asked for.
         self.has_failed = False
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, as of a callback that refers to its Trainer, has no part in any run."""
+        return vars(self) | {"run": None, "offloaded": {}, "_world": None}
+
     def join_world(self) -> World:
         if self._world is None:
             self._world = World(*self._connect(), self.timeout)
             if self._world.size > 1:
-                atexit.unregister(_end_together)
                 atexit.register(_end_together, weakref.ref(self._world))  # It runs before Lightning ends the group.
         return self._world
 

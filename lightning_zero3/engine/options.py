@@ -1,9 +1,9 @@
 """Reads the strategy's arguments as people type them, and refuses the rest by name."""
 
 import difflib
-import math
 import os
 import re
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import timedelta
@@ -20,14 +20,23 @@ from lightning_zero3.storage.tiers import Tier
 T = TypeVar("T")
 
 _TIERS = {"auto": None, "none": Tier.DEVICE, "cpu": Tier.HOST, "nvme": Tier.DISK}
+_SYNONYMS = {  # For hints alone: the nearest spelling of "gpu" is "cpu", which means the opposite.
+    **dict.fromkeys(("gpu", "cuda", "device", "off", "false"), "none"),
+    **dict.fromkeys(("host", "ram"), "cpu"),
+    **dict.fromkeys(("disk", "ssd"), "nvme"),
+    **dict.fromkeys(("fp32", "float32"), "auto"),
+    "bf16": "bfloat16",
+}
 _GRADIENT_DTYPES = {"auto": None, "bfloat16": torch.bfloat16}
-SWITCH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+_SWITCH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _UNITS = {"": 1, "b": 1} | {
     f"{prefix}{suffix}": base**power
     for power, prefix in enumerate("kmgt", start=1)
     for suffix, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
 }
 _SIZE = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?)\s*([a-z]*)")
+_LONGEST_TIMEOUT_S = 100 * 366 * 86400  # torch counts nanoseconds in 63 bits, which overflow at 292 years.
+_MOST_MISTAKEN_BYTES = 2048  # A budget up to this, with no unit, is probably meant in GB.
 _FOLDERS_VARIABLE = "ZERO3_NVME_PATH"
 
 
@@ -86,7 +95,7 @@ def read_choice(name: str, value: object, choices: Mapping[str, T]) -> T:
     text = value.strip().lower() if isinstance(value, str) else ""
     if text in choices:
         return choices[text]
-    nearest = did_you_mean(text, choices)
+    nearest = did_you_mean(_SYNONYMS[text] if _SYNONYMS.get(text) in choices else text, choices)
     raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}, but is {value!r}.{nearest}")
 
 
@@ -95,10 +104,14 @@ def did_you_mean(text: str, choices: Iterable[str]) -> str:
     return "".join(f" Did you mean {match!r}?" for match in matches)
 
 
+def read_switch(name: str, value: object) -> bool:
+    return value is not None and read_choice(name, str(value), _SWITCH)
+
+
 def read_switch_or_name(name: str, value: object) -> bool | str:
     text = str(value).strip()
-    if value is None or text.lower() in SWITCH:
-        return SWITCH.get(text.lower(), False)
+    if value is None or text.lower() in _SWITCH:
+        return _SWITCH.get(text.lower(), False)
     if not isinstance(value, str) or not text.isidentifier():
         raise ValueError(f"`{name}` must be true, false or the name of an attribute, but is {value!r}.")
     return text
@@ -124,11 +137,12 @@ def read_size(name: str, value: object) -> int:
 def read_timeout(value: object) -> timedelta:
     if value is None:
         return default_pg_timeout
-    if isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value):
-        value = timedelta(seconds=value)
-    if not isinstance(value, timedelta) or value <= timedelta(0):
-        raise ValueError(f"`timeout` must be a positive timedelta or number of seconds, but is {value!r}.")
-    return value
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    if not isinstance(seconds, int | float) or isinstance(seconds, bool) or not 0 < seconds <= _LONGEST_TIMEOUT_S:
+        raise ValueError(
+            f"`timeout` must be a positive timedelta or number of seconds, up to 100 years, but is {value!r}."
+        )
+    return timedelta(seconds=seconds)
 
 
 def with_folders(options: Options, root_folder: str) -> Options:
@@ -151,4 +165,10 @@ def _folders(name: str, value: object) -> tuple[Path, ...]:
 
 
 def _budget(name: str, value: object) -> int | None:
-    return None if value is None or str(value).strip().lower() == "auto" else read_size(name, value)
+    if value is None or (text := str(value).strip().lower()) == "auto":
+        return None
+    if 0 < (nbytes := read_size(name, value)) <= _MOST_MISTAKEN_BYTES and not text.endswith(("b", "k", "i")):
+        warnings.warn(
+            f'`{name}` counts bytes, so {value!r} is next to nothing. Did you mean "{nbytes}GB"?', stacklevel=1
+        )
+    return nbytes

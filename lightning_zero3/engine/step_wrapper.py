@@ -1,8 +1,8 @@
 """The wrapper through which Lightning calls the module's steps, in the place of `DistributedDataParallel`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -12,16 +12,28 @@ from lightning_zero3.distributed.world import World
 from lightning_zero3.engine.passes import Passes
 from lightning_zero3.model.sharded_model import ShardedModel
 
+_OURS_TO_REDUCE = "Remove the call: the strategy reduces gradients itself."
+_EVEN_BATCHES = "Give every rank the same number of batches."
+
+
+def _refusing(name: str, way_out: str) -> Callable[..., NoReturn]:
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise NotImplementedError(f"`{name}` needs `DistributedDataParallel`, which is not in use. {way_out}")
+
+    return refuse
+
 
 class StepWrapper(nn.Module):
     """Marks each forward pass, and hands rank 0's buffers to the others exactly when DDP would."""
+
+    find_unused_parameters, static_graph, gradient_as_bucket_view = True, False, False  # As DDP's, without effect.
 
     def __init__(self, module: nn.Module, model: ShardedModel, passes: Passes, world: World, fitting: bool) -> None:
         super().__init__()
         self.module = module
         self.training = self.module.training
         self._model, self._passes, self._world, self.fitting = model, passes, world, fitting
-        self._syncing = True
+        self.require_backward_grad_sync = self.broadcast_buffers = True  # As DDP's.
         self._buffers_due = fitting
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -30,23 +42,46 @@ class StepWrapper(nn.Module):
             self._model.shard()
             if self._world.channel.has_read_server:  # Ranks that ask for the same weights at once gather them fastest.
                 self._world.exchange("the start of a training step")
-        if self._buffers_due:
-            self.broadcast_buffers()
+        if self._buffers_due and self.broadcast_buffers:
+            self.sync_buffers()
         with self._passes.forward((args, kwargs), training):
             output = self.module(*args, **kwargs)
-        self._buffers_due = training and self._syncing and bool(getattr(self.module, "automatic_optimization", True))
+        self._buffers_due = (
+            training and self.require_backward_grad_sync and bool(getattr(self.module, "automatic_optimization", True))
+        )
         return output
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Gradients are averaged after every backward regardless: no rank has room for a whole sum of its own."""
-        outer, self._syncing = self._syncing, False
+        outer, self.require_backward_grad_sync = self.require_backward_grad_sync, False
         try:
             yield
         finally:
-            self._syncing = outer
+            self.require_backward_grad_sync = outer
 
-    def broadcast_buffers(self) -> None:
+    def _set_static_graph(self) -> None:
+        """One of DDP's hints. Any graph works here, so it changes nothing."""
+
+    def _set_ddp_sink_clone(self, val: bool) -> None:
+        """As `_set_static_graph`."""
+
+    def _set_ddp_runtime_logging_sample_rate(self, sample_rate: int) -> None:
+        """As `_set_static_graph`."""
+
+    register_comm_hook = _refusing("register_comm_hook", _OURS_TO_REDUCE)
+    _register_builtin_comm_hook = _refusing("_register_builtin_comm_hook", _OURS_TO_REDUCE)
+    _register_fused_optim = _refusing("_register_fused_optim", "Return the optimizer from `configure_optimizers`.")
+    _register_buffer_comm_hook = _refusing("_register_buffer_comm_hook", "Reduce the buffers in a hook of the module.")
+    _get_ddp_logging_data = _refusing("_get_ddp_logging_data", "`Zero3Monitor` logs what the strategy does.")
+    join = _refusing("join", _EVEN_BATCHES)
+    join_hook = _refusing("join_hook", _EVEN_BATCHES)
+
+    @property
+    def process_group(self) -> Any:
+        return torch.distributed.group.WORLD
+
+    def sync_buffers(self) -> None:
         if self._world.size > 1:
             ignored = getattr(self.module, "_ddp_params_and_buffers_to_ignore", ())
             if buffers := [buffer.detach() for name, buffer in self.module.named_buffers() if name not in ignored]:

@@ -45,7 +45,7 @@ class Residency:
             if item.parameter.zero3_plain_class is nn.Parameter and id(item.parameter) not in repointed:
                 self._members.setdefault(item.slot.chunk.weight, []).append(item)
         for buffer in earlier.keys() - self._members.keys():
-            buffer.is_exposed = False
+            buffer.is_exposed, buffer.version = False, object()
 
     @contextmanager
     def passing(self, leaves_graph: bool | None) -> Iterator[None]:
@@ -102,7 +102,7 @@ class Residency:
             for item, contents in members:
                 contents.withdraw(frees_memory=True)
                 item.parameter.zero3_source.release_copies()  # A pointer's copy may have missed a write.
-            buffer.is_exposed, self._settled_for = False, None
+            buffer.is_exposed, buffer.version, self._settled_for = False, object(), None
             compiler.recheck_parameters(self._module)
         return True
 

@@ -141,7 +141,7 @@ class OffloadOptimizer:
         self._stepped_by_itself = False
         try:
             if self._fused is not None:
-                result = own_step(closure_then_updates, **kwargs)
+                result = own_step(closure=closure_then_updates, **kwargs)
             elif closure is None:
                 self._begin_updates()
                 result = own_step(**kwargs)

@@ -12,7 +12,7 @@ from lightning_zero3.checkpoint.agreement import failing_together
 from lightning_zero3.checkpoint.pages import MappedPages
 from lightning_zero3.compat.checkpoint import assembly, folder, naming
 from lightning_zero3.engine.engine import Engine
-from lightning_zero3.engine.options import SWITCH, read_choice
+from lightning_zero3.engine.options import read_switch
 from lightning_zero3.plugins.checkpoint_files import CheckpointFiles
 
 
@@ -22,14 +22,16 @@ class Checkpoints:
     ) -> None:
         self._strategy, self._engine = strategy, engine
         self.files = CheckpointFiles(strategy, engine, state_dict_type)
-        self._excludes_frozen = read_choice("exclude_frozen_parameters", str(exclude_frozen), SWITCH)
+        self._excludes_frozen = read_switch("exclude_frozen_parameters", exclude_frozen)
         self._trained: set[str] = set()  # Parameters that may differ from what the model is built with.
-        self._first_samples: dict[str, list[float]] = {}
+        self._first_values: dict[str, frozen.FirstValues] = {}
         self._loaded_path: str | Path = ""  # For errors: Lightning passes on the contents alone.
 
     def note_first_values(self) -> None:
         if self._excludes_frozen:
-            self._first_samples = frozen.samples_of(self._module) | self._first_samples
+            for name, parameter in self._module.named_parameters(remove_duplicate=False):
+                if name not in self._first_values:
+                    self._first_values[name] = frozen.FirstValues(parameter)
 
     def note_what_is_trained(self) -> None:
         if self._excludes_frozen:
@@ -40,7 +42,9 @@ class Checkpoints:
         if "optimizer_states" in checkpoint:  # Masters are training state.
             checkpoint = extension.adding(checkpoint, "masters", dict(self._engine.masters()))
         if self._excludes_frozen:
-            checkpoint = frozen.leave_out(checkpoint, self._module, self._trained, self._first_samples)
+            checkpoint = frozen.leave_out(
+                checkpoint, self._module, self._trained, self._first_values, self.files.exchange
+            )
         self.files.save(checkpoint, path, storage_options)
 
     def load(self, path: str | Path, weights_only: bool | None) -> dict[str, Any]:

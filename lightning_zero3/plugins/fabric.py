@@ -137,7 +137,7 @@ class Zero3FabricStrategy(DDPStrategy):
         }
         run.shard()
         wrapper = _FabricStepWrapper(module, run.model, run.passes, run.store.world, fitting=True)
-        wrapper.broadcast_buffers()
+        wrapper.sync_buffers()
         self._wrappers[key] = weakref.ref(wrapper)
         return wrapper
 

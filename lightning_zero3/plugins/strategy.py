@@ -197,7 +197,7 @@ class Zero3Strategy(DDPStrategy):
         run.shard()
         connect(self.precision_plugin, run)
         self.model = wrapper = StepWrapper(module, run.model, run.passes, run.store.world, fitting)
-        wrapper.broadcast_buffers()
+        wrapper.sync_buffers()
         self._checkpoints.note_first_values()
 
         if fitting:
@@ -287,6 +287,8 @@ class Zero3Strategy(DDPStrategy):
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         assert self.lightning_module is not None
         self._checkpoints.restore_module(checkpoint, strict)
+        if self._configured is not None:
+            self._configured.note_checkpoint(checkpoint)
         self._rate_finder.restore(self.lightning_module, extension.part(checkpoint, "rate"))
 
     @override

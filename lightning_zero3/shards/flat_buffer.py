@@ -28,6 +28,7 @@ class FlatBuffer:
     placement_group: PlacementGroup
     sequence_number: int = 0  # Of the last job that touches it. See Note [Sequence numbers].
     awaits: Cause = Cause.CPU  # What that job's speed depends on.
+    version: object = field(default_factory=object)  # Replaced at each write, and when it stops being exposed.
     is_exposed: bool = False  # Parameters are ordinary tensors on its memory. See Note [Residency].
     # The allocator sets these.
     tier: Tier = field(init=False)

@@ -1,7 +1,6 @@
 """Makes flat buffers, moves them between tiers and orders the writes to them."""
 
 import warnings
-import zlib
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import count
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from lightning_zero3 import torch_private
 from lightning_zero3.distributed.world import World
+from lightning_zero3.ops.fingerprint import fingerprint
 from lightning_zero3.shards.allocator import Allocator
 from lightning_zero3.shards.flat_buffer import FlatBuffer, PlacementGroup
 from lightning_zero3.shards.placement import Placement
@@ -21,7 +21,7 @@ from lightning_zero3.shards.update_queue import UpdateQueue
 from lightning_zero3.storage import machine
 from lightning_zero3.storage.staging import write_shards
 from lightning_zero3.storage.streams import Streams
-from lightning_zero3.storage.tiers import HOST, TILE_NUMEL, Role, Tier
+from lightning_zero3.storage.tiers import HOST, Role, Tier
 from lightning_zero3.storage.waits import Cause
 from lightning_zero3.storage.worker import use_own_stream
 from lightning_zero3.tensor.layout import Layout, Span
@@ -119,6 +119,7 @@ class ShardStore:
         if self.world.size > 1:
             self.submit(self.streams.mark(), written, written[0].layout.whole, cause=Cause.RANKS)
         for buffer in written:
+            buffer.version = object()
             self.on_change(buffer)
 
     def submit(
@@ -139,6 +140,7 @@ class ShardStore:
 
         sequence_number = self.updates.submit(run)
         for buffer in written:
+            buffer.version = object()
             self.on_change(buffer)
         for buffer in (*written, *read):
             buffer.sequence_number, buffer.awaits = sequence_number, cause
@@ -165,7 +167,7 @@ class ShardStore:
     def _agree_on(self, values: Tensor, name: str) -> Tensor:
         what = f"a write to {name} ({len(values)} elements)"
         with self.world.channel.lock:
-            if len(set(self.begin_change(what, _fingerprint(values) if self.world.size > 1 else None))) == 1:
+            if len(set(self.begin_change(what, fingerprint(values) if self.world.size > 1 else None))) == 1:
                 return values
             values = values.to(HOST, copy=True)
             self.world.channel.broadcast(values, what)
@@ -221,14 +223,6 @@ class ShardStore:
             self._replicate(buffer, buffer.layout.whole)
         self.world.exchange(what)
         return True
-
-
-def _fingerprint(values: Tensor) -> tuple[int, int]:
-    """Summarise values cheaply on any device. The sum sees any one changed byte, and the sample a change of order."""
-    raw = values.view(torch.uint8)
-    words = raw.view(torch.int16) if values.element_size() > 1 else raw
-    sample = words[:: max(1, len(words) // 4096)].to(HOST).contiguous()
-    return sum(int(tile.sum(dtype=torch.int32)) for tile in words.split(TILE_NUMEL)), zlib.crc32(sample.numpy().data)
 
 
 class InStore(Backing):

@@ -9,7 +9,16 @@ from lightning.pytorch.callbacks import EMAWeightAveraging
 from lightning_zero3 import Zero3Strategy
 from lightning_zero3.checkpoint import reading
 from tests.support.hugging_face import Transformer
-from tests.support.oracle import CROWDED, DDP, assert_matches_ddp, assert_same, make_trainer, observe
+from tests.support.oracle import (
+    CROWDED,
+    DDP,
+    ON_DEVICE,
+    Program,
+    assert_matches_ddp,
+    assert_same,
+    make_trainer,
+    observe,
+)
 from tests.support.resuming import (
     FIXTURES,
     Resumable,
@@ -85,6 +94,41 @@ def save_a_moving_average(path):
 def test_a_frozen_weight_that_was_written_stays(ranks, tmp_path):
     ranks(2).run(save_a_moving_average, tmp_path / "a.ckpt")
     assert list(reading.load(tmp_path / "a.ckpt", True)["lightning_zero3"]["frozen"]) == ["norm.weight"]
+
+
+EDITS = {
+    "the last element": lambda weight: weight.data.view(-1)[-1].add_(1),
+    "through a view": lambda weight: weight.view(-1)[0].neg_(),
+    "a change of order": lambda weight: weight.copy_(weight.flip(0)),
+    "none": lambda weight: weight.copy_(weight.clone()),
+}
+
+
+def save_after_an_edit(edit, options, afterwards, path):
+    class Edits(Program):
+        def extend(self):
+            self.tables = torch.nn.ModuleList(torch.nn.Embedding(30, 2).requires_grad_(False) for _ in range(2))
+
+        def on_train_epoch_end(self):
+            if not afterwards:
+                self.edit_and_save()
+
+        def edit_and_save(self):
+            EDITS[edit](self.tables[1].weight)
+            self.trainer.save_checkpoint(path)
+
+    make_trainer(options | {"exclude_frozen_parameters": True}, max_epochs=1).fit(model := Edits())
+    if afterwards:
+        model.edit_and_save()
+
+
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize(("size", "options"), [(1, ON_DEVICE), (3, CROWDED)])
+@pytest.mark.parametrize("afterwards", [False, True])
+def test_any_edit_of_a_frozen_weight_is_saved(ranks, tmp_path, edit, size, options, afterwards):
+    ranks(size).run(save_after_an_edit, edit, options, afterwards, path := tmp_path / "a.ckpt")
+    saved = [name for name in torch.load(path)["state_dict"] if name.startswith("tables")]
+    assert saved == ["tables.1.weight"] * (edit != "none")
 
 
 def resume_with_an_average(trainer):

@@ -28,6 +28,15 @@ def test_choices_ignore_case_and_spaces():
     )
 
 
+@pytest.mark.parametrize("name", ["device_memory", "host_memory"])
+def test_a_budget_that_lacks_its_unit_gets_a_warning(name, recwarn):
+    for value in (0, "24B", "24GB", 10**9):
+        Zero3Strategy(**{name: value})
+    assert not recwarn
+    with pytest.warns(match=f'`{name}` counts bytes.*"24GB"'):
+        Zero3Strategy(**{name: 24})
+
+
 def test_a_timeout_in_seconds():
     assert read_timeout(90) == read_timeout(timedelta(minutes=1.5))
 
@@ -51,6 +60,10 @@ def test_a_timeout_in_seconds():
         ({"host_memory": 0.8}, ValueError, "counts bytes"),
         ({"chunk_size": 0}, ValueError, "`chunk_size` must be positive"),
         ({"timeout": 0}, ValueError, "`timeout` must be a positive"),
+        ({"timeout": 1e20}, ValueError, "`timeout` must be.*up to 100 years"),
+        ({"timeout": timedelta.max}, ValueError, "`timeout` must be"),
+        ({"offload_optimizer": "GPU"}, ValueError, "Did you mean 'none'"),
+        ({"find_unused_parameters": True}, TypeError, "not needed here"),
         ({"timeout": "soon"}, ValueError, "`timeout` must be a positive"),
         ({"nvme_path": "s3://bucket"}, ValueError, "needs a local folder"),
         ({"nvme_path": []}, ValueError, "needs a local folder"),
