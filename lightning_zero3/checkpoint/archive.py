@@ -116,7 +116,7 @@ def with_plain_tensors(checkpoint: Any) -> Any:
 
 def buffers_of(backing: Backing, dtype: torch.dtype) -> tuple[list[FlatBuffer], Span, ShardStore] | None:
     """Return the flat buffers, span and store that hold a backing's values in `dtype`, or None if none do."""
-    if isinstance(backing, InSlot):
+    if isinstance(backing, InSlot) and backing.own_copy is None:
         chunk = backing.slot.chunk
         return [chunk.weight] if dtype == chunk.weight.dtype else chunk.buffers, backing.slot.span, chunk.store
     return ([backing.buffer], backing.span, backing.store) if isinstance(backing, InBuffer) else None

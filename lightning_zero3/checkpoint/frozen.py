@@ -132,12 +132,14 @@ def _version(parameter: Tensor) -> tuple[int, object] | None:
     """Return what stays equal while a parameter is not written, or None if its writes are not seen."""
     if (bound := binding_of(parameter)) is None or bound.slot.chunk.weight.is_exposed:
         return None
+    if bound.backing.own_copy is not None:
+        return None
     return bound.slot.number, bound.slot.chunk.weight.version
 
 
 def _values(parameter: Tensor, part: Span) -> Tensor:
     """Return a part of a parameter, in the order of its memory. Of a sharded one, only that part is read."""
-    if (bound := binding_of(parameter)) is None:
+    if (bound := binding_of(parameter)) is None or bound.backing.own_copy is not None:
         return flat_in_order_of(blank_like(parameter), parameter)[part.slice]
     chunk, span = bound.slot.chunk, Span(bound.slot.span.start + part.start, bound.slot.span.start + part.stop)
     reader, is_own = chunk.store.reader, part == _own_part(parameter)

@@ -7,6 +7,7 @@ is about to do. Ranks that have drifted apart get an error that names both sides
 A rank that needs the others' shards sends a `Request` in its next exchange. The others serve it and then repeat their
 own message, so ranks may read different weights. A rank that is blocked elsewhere, in a collective of the user's for
 instance, cannot answer. Its read server, a thread, answers for it when the waiting reader wakes it.
+An `offer` works the same way, and so finds out whether the others have come to the same point.
 """
 
 import pickle
@@ -44,6 +45,10 @@ class Request(NamedTuple):
     detail: Hashable = None
 
 
+class _Offer(Request):
+    """To the other ranks, a request for nothing."""
+
+
 class ControlChannel:
     def __init__(self, rank: int, size: int, group: Any, watchdog: Watchdog) -> None:
         self._rank, self._size, self._watchdog, self._group = rank, size, watchdog, group
@@ -55,6 +60,7 @@ class ControlChannel:
         self._woken: tuple[int, float] = 0, 0.0  # For which exchange, and when the read server first saw that.
         self._is_blocked = False  # Whether this rank missed the last exchange, or is known to be waiting elsewhere.
         self._stop: threading.Event | None = None
+        self.has_hidden_shards = False  # Whether any read needs the other ranks.
 
     def exchange(self, what: str, value: T = None) -> list[T]:  # type: ignore[assignment]
         """Wait until every rank has come to `what`, and return each one's `value`. See Note [Exchanges]."""
@@ -83,6 +89,14 @@ class ControlChannel:
         with self.lock:
             told = self._tell_all(what, request, wake) if self._size > 1 else ([what], [request])
             return self._serve(*told).get(request)
+
+    def offer(self, what: str, value: Hashable, wake: bool) -> list[Any]:
+        """Return what each rank offers now, or None for one that is doing something else, and will go on with that."""
+        with self.lock:
+            while True:
+                whats, values = self._tell_all(what, _Offer(None, value), wake)
+                if not self._serve(whats, values):
+                    return [theirs.detail if isinstance(theirs, _Offer) else None for theirs in values]
 
     def broadcast(self, tensor: Tensor, what: str, source: int = 0) -> None:
         """Give a host tensor the values that it has on rank `source`. Call it under `lock`."""
@@ -131,7 +145,7 @@ class ControlChannel:
     def stop_read_server(self) -> None:
         if self._stop is not None:
             self._stop.set()
-            self._stop = None
+            self._stop, self.has_hidden_shards = None, False
 
     def answer_if_woken(self) -> bool:
         """Join an exchange in which a reader waits, if this rank's main thread will not. Return whether it did."""

@@ -16,8 +16,8 @@ T = TypeVar("T")
 
 _CHECK_INTERVAL_S = 0.5
 LOCKSTEP = (
-    "Every rank must build the same model, run backward and the optimizer step, and write to sharded tensors, in the "
-    "same order: move any such call out of an `if trainer.is_global_zero` block."
+    "Every rank must build the same model, run backward and the optimizer step, and write to gradients and "
+    "optimizer state, in the same order: move any such call out of an `if trainer.is_global_zero` block."
 )
 
 

@@ -40,7 +40,7 @@ class StepWrapper(nn.Module):
         training = self.fitting and torch.is_grad_enabled()
         if training:
             self._model.shard()
-            if self._world.channel.has_read_server:  # Ranks that ask for the same weights at once gather them fastest.
+            if self._world.channel.has_hidden_shards:  # Ranks that ask for the same weights at once gather fastest.
                 self._world.exchange("the start of a training step")
         if self._buffers_due and self.broadcast_buffers:
             self.sync_buffers()

@@ -22,6 +22,7 @@ from lightning_zero3.ops.master import REST_DTYPE, master_dtype
 from lightning_zero3.optim import unfused
 from lightning_zero3.optim.fused import FusedStep
 from lightning_zero3.planning.planner import FixedPlanner
+from lightning_zero3.shards.chunk import InSlot
 from lightning_zero3.storage.tiers import HOST, Role
 from lightning_zero3.tensor.sharded import Bindable, ShardedTensor, on_host, refusing_pointers, wrap
 from lightning_zero3.torch_private import compiler
@@ -156,6 +157,7 @@ class OffloadOptimizer:
 
     def _begin_updates(self) -> None:
         self._hooks.collect()
+        self._store.lone_writes.settle(self._weights)
         if self._fused is not None:
             with torch.no_grad():
                 self._hooks.hidden.update(self._fused.step())
@@ -182,6 +184,13 @@ class OffloadOptimizer:
         if self._fused is not None:
             self._fused.take_over_state()
         unfused.shard_state(self._store, self.optimizer, self._bound())
+
+    def _weights(self) -> dict[int, InSlot]:
+        """Return all the run's weights by their slots' numbers, ready to be written."""
+        bound = bindings_of(owner.parameter for owner in self._hooks.owners.values())
+        for item in bound:
+            item.parameter.zero3_source.release_copies()
+        return {item.slot.number: item.backing for item in bound}
 
     def _parameters(self) -> Iterator[Tensor]:
         return (parameter for group in self.optimizer.param_groups for parameter in group["params"])

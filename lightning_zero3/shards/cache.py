@@ -4,6 +4,7 @@ A fetch is always on demand. The order seen in the last pass of the same kind on
 wrong guess costs time and nothing else. A copy is never refilled: what was read from it stays valid.
 """
 
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from enum import Enum, auto
 
 from torch import Tensor
 
+from lightning_zero3 import torch_private
 from lightning_zero3.shards.flat_buffer import FlatBuffer
 from lightning_zero3.shards.store import ShardStore
 from lightning_zero3.storage.streams import Transfer
@@ -36,6 +38,7 @@ class DeviceCache:
         self._positions: dict[FlatBuffer, int] = {}
         self._seen: dict[FlatBuffer, None] = {}
         self._last: FlatBuffer | None = None
+        self._thread = threading.get_ident()  # The one that runs the passes.
         self.limit_bytes = 0
         self.nbytes = 0
         self.hits = self.misses = 0  # Whether a chunk that has to be fetched was here, or on its way, at its turn.
@@ -53,7 +56,7 @@ class DeviceCache:
     @contextmanager
     def following(self, kind: Pass) -> Iterator[None]:
         """Prefetch for a pass, and learn its order. Passes nest: manual optimization runs backward within forward."""
-        outer = self._expected, self._positions, self._seen
+        outer, self._thread = (self._expected, self._positions, self._seen), threading.get_ident()
         self._expected, self._seen, self._last = self._orders[kind], {}, None
         self._positions = {buffer: position for position, buffer in enumerate(self._expected)}
         try:
@@ -64,6 +67,9 @@ class DeviceCache:
 
     def read(self, buffer: FlatBuffer, span: Span) -> Tensor:
         """Return `span` of a buffer, on the device. It must not be written."""
+        if threading.get_ident() != self._thread and not torch_private.in_backward():
+            # It may read in the middle of an update, as it would under DDP, so what it gets must not be kept.
+            return self._store.reader.fetch(buffer, span, self._store.device).wait()
         self._seen[buffer] = None
         self.on_read()
         if buffer is not self._last and not buffer.is_resident:

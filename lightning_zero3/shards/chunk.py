@@ -104,6 +104,8 @@ class Slot:
 class InSlot(InStore):
     """A parameter's values."""
 
+    takes_lone_writes = True
+
     def __init__(self, slot: Slot, cache: DeviceCache) -> None:
         self.slot, self.store, self._cache = slot, slot.chunk.store, cache
 
@@ -116,9 +118,16 @@ class InSlot(InStore):
         chunk = self.slot.chunk
         return chunk.dtype if chunk.rest is None else master_dtype(chunk.dtype)
 
+    @property
+    def own_copy(self) -> Tensor | None:
+        """What this rank alone has written. See Note [Lone writes]."""
+        return self.store.lone_writes.copies.get(self.slot.number)
+
     def read(self, dtype: torch.dtype, device: torch.device) -> Tensor:
         chunk, span = self.slot.chunk, self.slot.span
         self.store.reader.check_process(self.slot.name)
+        if (own := self.own_copy) is not None:
+            return own.to(device).to(dtype)
         wants_master = chunk.rest is not None and dtype != chunk.weight.dtype
         if device == chunk.store.device and not chunk.store.closed:
             weight = self._cache.read(chunk.weight, span)
@@ -130,10 +139,19 @@ class InSlot(InStore):
         return Master(weight, self.store.reader.fetch(chunk.rest, span, device).wait()).value().to(dtype)
 
     def write(self, values: Tensor) -> bool:
-        chunk = self.slot.chunk
-        if chunk.store.closed:
+        store = self.store
+        if store.closed:
             return False
+        if store.world.size == 1:
+            self.write_together(values, are_agreed=False)
+        else:
+            store.streams.drain("a write")
+            store.lone_writes.write(self, self.slot.number, self.slot.name, values)
+        return True
+
+    def write_together(self, values: Tensor, are_agreed: bool) -> None:
+        """Collective."""
+        chunk = self.slot.chunk
         if values.dtype != chunk.dtype:
             chunk.keep_master()
-        chunk.store.write(self.slot.name, chunk.buffers, self.slot.span, values, chunk.assign)
-        return True
+        self.store.write(self.slot.name, chunk.buffers, self.slot.span, values, chunk.assign, are_agreed)

@@ -15,6 +15,7 @@ from lightning_zero3.distributed.world import World
 from lightning_zero3.ops.fingerprint import fingerprint
 from lightning_zero3.shards.allocator import Allocator
 from lightning_zero3.shards.flat_buffer import FlatBuffer, PlacementGroup
+from lightning_zero3.shards.lone_writes import LoneWrites
 from lightning_zero3.shards.placement import Placement
 from lightning_zero3.shards.reader import ShardReader
 from lightning_zero3.shards.update_queue import UpdateQueue
@@ -49,6 +50,9 @@ class ShardStore:
         self.allocator = Allocator(world, self.streams, placement, folders)
         self.updates = UpdateQueue(world, device, placement.cpus)
         self.reader = ShardReader(world, self.updates, self.streams)
+        self.lone_writes = LoneWrites(world, self.allocator.ledger)
+        if world.size > 1:
+            world.channel.start_read_server(partial(use_own_stream, device))
         self.closed = False  # Once closed, no buffer changes again, so any rank may read at any time.
         self.steady = Steady()
         self.on_change: Callable[[FlatBuffer], None] = lambda buffer: None
@@ -76,8 +80,7 @@ class ShardStore:
                 raise
             allocator.place(buffer, allocator.tier_for(buffer, Tier.HOST), allocator.sees_whole(role))
         self.reader.buffers[buffer.number] = buffer
-        if buffer.whole is None:
-            self.world.channel.start_read_server(partial(use_own_stream, self.device))
+        self.world.channel.has_hidden_shards |= buffer.whole is None
         return buffer
 
     def allocate_staging(self, like: FlatBuffer) -> FlatBuffer | None:
@@ -153,9 +156,13 @@ class ShardStore:
         span: Span,
         values: Tensor,
         assign: Callable[..., object] | None = None,
+        are_agreed: bool = False,
     ) -> None:
-        """Store `values` in `span`: by a copy, or by `assign(values, *tiles of the buffers)`. Collective."""
-        values = self._agree_on(values, name)
+        """Store `values` in `span`: by a copy, or by `assign(values, *tiles of the buffers)`. Collective.
+
+        `are_agreed` says that the ranks have just met, with their devices idle, and have the same values.
+        """
+        values = values if are_agreed else self._agree_on(values, name)
         in_shard, in_span = buffers[0].piece(span)
 
         def job() -> None:

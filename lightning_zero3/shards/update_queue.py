@@ -11,6 +11,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
+from contextlib import suppress
 
 import torch
 
@@ -45,9 +46,10 @@ class UpdateQueue:
 
     def wait(self, sequence_number: int, name: str) -> None:
         """Block until a job is done on all the node's ranks. Until then, no copy of what it writes may be queued."""
-        while self._running and self._running[0][0] <= sequence_number:
-            self._watchdog.result(self._running[0][1], f"the update of {name}")
-            self._running.popleft()
+        while self._running and (oldest := self._running[0])[0] <= sequence_number:
+            self._watchdog.result(oldest[1], f"the update of {name}")
+            with suppress(ValueError):  # A thread of the user's has waited for it too.
+                self._running.remove(oldest)
         self.poll_until(sequence_number, name)
 
     def poll_until(self, sequence_number: int, name: str) -> None:

@@ -123,8 +123,9 @@ def _collective(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any
     written = [] if _name(operator) == "send" else torch_private.argument_names(operator)[:1]
     targets: list[SourceView] = []
     map_views(targets.append, args[0] if written else None)
-    if targets:  # Inside the collective, this rank could not notice one that writes alone.
-        targets[0].zero3_source.backing.await_all_ranks(f"a collective on {targets[0].zero3_source.name}")
+    if targets and not (source := targets[0].zero3_source).backing.takes_lone_writes:
+        # Inside the collective, this rank could not notice one that writes alone.
+        source.backing.await_all_ranks(f"a collective on {source.name}")
     return _write(operator, args, kwargs, written, finish=wait)
 
 
