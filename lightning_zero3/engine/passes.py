@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from lightning_zero3.gradients.hooks import GradientHooks
-from lightning_zero3.model.parameter import PointerCopies
 from lightning_zero3.model.residency import Residency
 from lightning_zero3.planning.planner import FixedPlanner
 from lightning_zero3.planning.working_memory import WorkingMemory
 from lightning_zero3.shards.cache import Pass
+from lightning_zero3.tensor import pointers
 
 
 class Passes:
@@ -18,11 +18,9 @@ class Passes:
         planner: FixedPlanner,
         working: WorkingMemory,
         hooks: GradientHooks,
-        pointer_copies: PointerCopies,
         residency: Residency,
     ) -> None:
-        self._planner, self._working, self._hooks, self._pointer_copies = planner, working, hooks, pointer_copies
-        self._residency = residency
+        self._planner, self._working, self._hooks, self._residency = planner, working, hooks, residency
 
     @contextmanager
     def forward(self, batch: Any, training: bool) -> Iterator[None]:
@@ -45,5 +43,7 @@ class Passes:
     @contextmanager
     def _prefetching(self, kind: Pass) -> Iterator[None]:
         self._working.share_out()
-        with self._pointer_copies.only_the_latest(), self._working.cache.following(kind):
+        pointers.release_copies()
+        with self._working.cache.following(kind):
             yield
+        pointers.release_copies()

@@ -62,7 +62,7 @@ class Run:
             self._planner = Planner(
                 self.model, store, self._working, placement.probe, options.device_bytes, tell, fitting
             )
-        self.passes = Passes(self._planner, self._working, self.hooks, self.model.pointer_copies, self.model.residency)
+        self.passes = Passes(self._planner, self._working, self.hooks, self.model.residency)
         self._routes = Routes(store, self._kernels, self._streamer, options.route)
         # The second pass uses time in which the CPU would be idle, which the CPU accelerator does not have.
         has_device = device.type != "cpu" or placement.probe is not None

@@ -351,22 +351,22 @@ class Accumulators:
 
 class InAccumulator(InStore, GradientBacking):
     def __init__(self, name: str, accumulators: Accumulators, slot: Slot) -> None:
-        self._name, self._accumulators, self._slot = name, accumulators, slot
+        self._name, self._accumulators, self.slot = name, accumulators, slot
         self.store, self.dtype = slot.chunk.store, master_dtype(slot.chunk.dtype)
 
     def read(self, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return self._accumulators.read(self._slot, dtype, device)
+        return self._accumulators.read(self.slot, dtype, device)
 
     def write(self, values: Tensor) -> bool:
         if not self.store.closed:
-            self._accumulators.write(self._name, self._slot, values)
+            self._accumulators.write(self._name, self.slot, values)
         return not self.store.closed
 
     def follow(self, source: Source) -> None:
-        self._accumulators.sources[self._slot] = source
+        self._accumulators.sources[self.slot] = source
 
     def unscale(self, backings: Sequence["InAccumulator"], factor: float) -> bool:
-        return self._accumulators.unscale([backing._slot for backing in backings], factor)
+        return self._accumulators.unscale([backing.slot for backing in backings], factor)
 
 
 def _norm_of(shard: Shard) -> float:

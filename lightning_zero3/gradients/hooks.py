@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_zero3 import torch_private
 from lightning_zero3.gradients.accumulators import Accumulators
+from lightning_zero3.gradients.assigned import AssignedGradients
 from lightning_zero3.gradients.reduction import BackwardReduction, Reducer
 from lightning_zero3.shards.chunk import Chunk, Slot
 from lightning_zero3.shards.store import ShardStore
@@ -22,11 +23,12 @@ class GradientOwner(Protocol):
     parameter: ShardedTensor
 
     def take_gradient(self) -> Tensor | None: ...
+    def set_gradient(self, value: Tensor | None) -> None: ...
 
 
 class GradientHooks:
     def __init__(self, store: ShardStore, accumulators: Accumulators) -> None:
-        self.accumulators = accumulators
+        self.accumulators, self.assigned = accumulators, AssignedGradients(accumulators)
         self.hidden: set[Slot] = set()  # `p.grad` is None for these, so that an optimizer's own step passes them by.
         self.refusal: str | None = None  # If set, the error for a gradient that comes outside `backward`.
         self._world = store.world
@@ -41,6 +43,7 @@ class GradientHooks:
     @contextmanager
     def backward(self) -> Iterator[None]:
         """On leaving, every gradient is averaged over the ranks. Collective."""
+        self.assigned.find_shared()
         if self._reducer is None:
             outer, self._stream = self._stream, self._current_stream()
             try:
@@ -56,6 +59,7 @@ class GradientHooks:
                 self.collect()
             else:
                 self._finish_reduction()
+            self.assigned.hand_back()
         finally:
             self._reduction = None
 
@@ -63,6 +67,9 @@ class GradientHooks:
         """Autograd has left a gradient in a parameter's own `grad`."""
         if self.refusal and self._reducer is not None and self._reduction is None:
             raise RuntimeError(self.refusal)
+        self.assigned.find_shared()
+        if owner.slot in self.assigned.shared:
+            return
         chunk = owner.slot.chunk
         if not chunk.weight.is_exposed or self._stream is None or self._stream != self._current_stream():
             self.receive(owner)
@@ -84,6 +91,7 @@ class GradientHooks:
 
     def collect(self) -> None:
         """Take the gradients that came outside `backward`. Call it before gradients are used together. Collective."""
+        self.assigned.find_shared()
         waiting = [owner for owner in self.owners.values() if plain_gradient(owner.parameter) is not None]
         if self._reducer is None:
             for owner in waiting:
@@ -99,6 +107,7 @@ class GradientHooks:
         """Bring a gradient into one place, if that needs no other rank or the ranks are bound to be in step."""
         if self._reduction is not None and not torch_private.in_backward():
             self._finish_reduction()  # An overridden `LightningModule.backward` looks at its result.
+            self.assigned.hand_back()
         if self._reduction is not None:
             return owner.slot not in self._reduction.had_gradient and owner.slot not in self._reduction.arrived
         if plain_gradient(owner.parameter) is not None and (self.has_sum(owner.slot) or self._is_waiting(owner)):
@@ -138,8 +147,11 @@ class GradientHooks:
         for owner in self.owners.values():
             self.receive(owner)
         finished, self._reduction = self._reduction, None
+        own = any(map(_is_sparse, self.owners.values())), {slot.number for slot in self.assigned.shared}
         with torch.no_grad():
-            if finished.finish(has_sparse=any(map(_is_sparse, self.owners.values()))):
+            has_sparse, shared = zip(*finished.finish(own), strict=True)
+            self.assigned.keep_only(set.intersection(*shared))
+            if any(has_sparse):
                 self._average_sparse()
         self._reducer.learn(finished)
 

@@ -9,8 +9,9 @@ reach. It keeps its gradients instead, and spills them to the host when they fil
 """
 
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
+from typing import TypeVar
 
 import torch.distributed as dist
 from torch import Tensor
@@ -21,6 +22,8 @@ from lightning_zero3.ops.master import master_dtype
 from lightning_zero3.shards.chunk import Chunk, Slot
 from lightning_zero3.shards.store import ShardStore
 from lightning_zero3.storage.tiers import HOST
+
+T = TypeVar("T")
 
 _PATIENCE_S = 2.0
 
@@ -94,14 +97,14 @@ class BackwardReduction:
             self._take(slot)
             self._keep(slot, gradient.to(HOST))
 
-    def finish(self, has_sparse: bool) -> bool:
+    def finish(self, message: T) -> Sequence[T]:
         """Reduce what is left. Afterwards every rank's shards hold the sums, and all agree on who has one.
 
-        Returns whether any rank `has_sparse` gradients, which are not our business: asking here saves an exchange.
+        Returns each rank's `message`, which is not our business: sending it here saves an exchange.
         """
         self._reduce_all(self._queue)
-        own = ([chunk.index for chunk in self._waiting], {slot.number for slot in self.arrived}, has_sparse)
-        late, arrived, sparse = zip(*self._store.world.exchange("the end of backward", own), strict=True)
+        own = ([chunk.index for chunk in self._waiting], {slot.number for slot in self.arrived}, message)
+        late, arrived, messages = zip(*self._store.world.exchange("the end of backward", own), strict=True)
         if late_indices := set(chain(*late)):
             chunks = [chunk for chunk in self._slots if chunk.index in late_indices]
             self._prepare(chunks)
@@ -111,7 +114,7 @@ class BackwardReduction:
         for slot in list(self._accumulators.sums):
             if slot.number not in anywhere and slot not in self.had_gradient:
                 self._accumulators.clear(slot)  # It only got the zeros that fill a chunk.
-        return any(sparse)
+        return messages
 
     def _prepare(self, chunks: list[Chunk]) -> None:
         """Do now whatever is collective: in mid-backward the ranks are not in step."""

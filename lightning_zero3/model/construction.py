@@ -7,9 +7,9 @@ others make it too, and a write by another rank is not.
 
 import os
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -21,12 +21,13 @@ from lightning_zero3.model.validation import why_not_shardable
 from lightning_zero3.storage import host, machine
 from lightning_zero3.storage.sizes import format_bytes
 from lightning_zero3.storage.tiers import HOST
+from lightning_zero3.tensor import pointers
 from lightning_zero3.tensor.layout import Layout
 from lightning_zero3.tensor.sharded import (
-    POINTER_COPIES_KEPT,
     ShardedTensor,
     become,
     has_same_type,
+    note_twin,
     plain_gradient,
     replace_values,
     set_plain_gradient,
@@ -111,10 +112,7 @@ class _InitBinding:
         elif has_same_type(parameter, value):
             replace_values(parameter, value)
         else:
-            self._sharder.shard(parameter, parameter.zero3_source.name, value)
-
-    def keep_alive(self, pointer_copy: Tensor) -> None:
-        self._sharder.pointer_copies.append(pointer_copy)
+            self._sharder.assign(parameter, parameter.zero3_source.name, value)
 
     def keep_hook_last(self) -> None:
         pass
@@ -128,7 +126,6 @@ class _InitSharder:
         self._join_world, self._whole_bytes = join_world, whole_bytes
         self._waiting: dict[int, tuple[str, weakref.ref[nn.Parameter]]] = {}
         self._count = self._new_bytes = 0
-        self.pointer_copies: deque[Tensor] = deque(maxlen=POINTER_COPIES_KEPT)
 
     def on_registration(self, module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
         if parameter is None or isinstance(parameter, ShardedTensor) or why_not_shardable(parameter):
@@ -138,6 +135,7 @@ class _InitSharder:
         self._new_bytes += parameter.nbytes
         if self._new_bytes > self._whole_bytes:
             self._new_bytes = 0
+            pointers.release_copies()
             self._shard_waiting()
 
     def shard(self, parameter: Tensor, name: str, value: Tensor) -> None:
@@ -151,6 +149,12 @@ class _InitSharder:
         become(parameter, wrap(source, geometry, value.device))
         assert isinstance(parameter, ShardedTensor)
         parameter.zero3_binding = _InitBinding(parameter, self)
+
+    def assign(self, parameter: Tensor, name: str, value: Tensor) -> None:
+        """`parameter.data = value`. Collective."""
+        self.shard(parameter, name, value)
+        if isinstance(parameter, ShardedTensor) and isinstance(value, ShardedTensor):
+            note_twin(parameter, value)
 
     def _shard_waiting(self) -> None:
         alive = {number: (name, reference()) for number, (name, reference) in self._waiting.items()}
@@ -187,6 +191,7 @@ def sharding_as_built(join_world: Callable[[], World], whole_bytes: int) -> Iter
     with (
         nn.modules.module.register_module_parameter_registration_hook(sharder.on_registration),
         _environment_default("HF_DEACTIVATE_ASYNC_LOAD", "1"),
+        _taking_sharded_data(sharder),
     ):
         _building.append(join_world)
         try:
@@ -198,6 +203,20 @@ def sharding_as_built(join_world: Callable[[], World], whole_bytes: int) -> Iter
 def building_world() -> World | None:
     """Return the ranks among which parameters are being sharded as they are built, or None."""
     return _building[-1]() if _building else None
+
+
+@contextmanager
+def _taking_sharded_data(sharder: _InitSharder) -> Iterator[None]:
+    """Let a new, still ordinary parameter take over a sharded one's `.data`, which torch itself cannot do."""
+
+    def assign(parameter: nn.Parameter, value: Tensor) -> None:
+        if isinstance(value, ShardedTensor):
+            sharder.assign(parameter, value.zero3_source.name, value)
+        else:
+            torch_private.set_data(parameter, value)
+
+    with patch.object(nn.Parameter, "data", property(Tensor.data.__get__, assign)):  # type: ignore[attr-defined]
+        yield
 
 
 @contextmanager

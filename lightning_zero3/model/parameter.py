@@ -2,18 +2,18 @@
 
 A gradient is normally in the accumulators. It stays in the parameter's own `grad`, as an ordinary tensor, until
 the next backward or step if the user assigned it or ran backward behind Lightning's back, and for good if it is
-sparse or itself part of a graph.
+sparse or itself part of a graph. gradients/assigned.py has one more such case.
 """
 
 import weakref
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
 
 from lightning_zero3 import torch_private
+from lightning_zero3.gradients.accumulators import InAccumulator
 from lightning_zero3.gradients.hooks import GradientHooks
 from lightning_zero3.model.construction import InitShard
 from lightning_zero3.ops.master import REST_DTYPE
@@ -21,7 +21,6 @@ from lightning_zero3.shards.chunk import InSlot, Slot
 from lightning_zero3.storage.tiers import HOST
 from lightning_zero3.tensor.resident import PlainContents
 from lightning_zero3.tensor.sharded import (
-    POINTER_COPIES_KEPT,
     ShardedTensor,
     become,
     has_same_type,
@@ -32,30 +31,7 @@ from lightning_zero3.tensor.sharded import (
     wrap,
 )
 from lightning_zero3.tensor.source import Source, Unreadable
-from lightning_zero3.tensor.view import blank_like, flat_in_order_of, is_whole
-
-
-class PointerCopies:
-    """Keeps alive the copies of weights whose addresses `data_ptr` has given out."""
-
-    def __init__(self) -> None:
-        self._copies: deque[Tensor] = deque()
-
-    def keep(self, copy: Tensor) -> None:
-        self._copies.append(copy)
-
-    def clear(self) -> None:
-        self._copies.clear()
-
-    @contextmanager
-    def only_the_latest(self) -> Iterator[None]:
-        """In a pass, a kernel uses an address at once. Between passes, a saver may collect them all first."""
-        self.clear()
-        outer, self._copies = self._copies, deque(maxlen=POINTER_COPIES_KEPT)
-        try:
-            yield
-        finally:
-            self._copies = outer
+from lightning_zero3.tensor.view import blank_like, flat_in_order_of, is_whole, shown_in
 
 
 class BoundParameter:
@@ -64,12 +40,11 @@ class BoundParameter:
         parameter: Tensor,
         backing: InSlot,
         hooks: GradientHooks,
-        pointer_copies: PointerCopies,
         leave_views_behind: Callable[["BoundParameter"], None],
     ) -> None:
         self._leave_views_behind = leave_views_behind
         self.slot: Slot = backing.slot
-        self.backing, self.keep_alive, self._hooks = backing, pointer_copies.keep, hooks
+        self.backing, self._hooks = backing, hooks
         source = Source(self.slot.name, self.slot.span.numel, backing)
         if isinstance(parameter, ShardedTensor) and isinstance(parameter.zero3_source.backing, InitShard):
             source = parameter.zero3_source if is_whole(parameter) else source  # Views made meanwhile come along.
@@ -97,6 +72,7 @@ class BoundParameter:
     def unbind(self) -> None:
         """Leave the parameter a sharded tensor that nothing updates. Its accumulated gradient is dropped."""
         self._hooks.owners.pop(self.slot, None)
+        self._hooks.assigned.note(self.slot, None)
         if self.is_bound:
             if self.contents is not None:
                 self.contents.withdraw()
@@ -126,8 +102,15 @@ class BoundParameter:
         if isinstance(value, ShardedTensor):
             if shows_source(value, self._hooks.accumulators.source(self.slot), self.parameter):
                 return  # `p.grad *= x` assigns what it has just written.
-            value = value.clone()
+            backing = value.zero3_source.backing
+            if isinstance(backing, InAccumulator) and (other := self._hooks.owners.get(backing.slot, self)) is not self:
+                flat = backing.read(value.dtype, value.device).clone()  # From now on, the two share this.
+                other.set_gradient(shown_in(flat, other.parameter))
+                value = shown_in(flat, value)
+            else:
+                value = value.clone()
         set_plain_gradient(self.parameter, value)
+        self._hooks.assigned.note(self.slot, None if value is None else self.parameter)
         self._hooks.accumulators.clear(self.slot)
 
     def take_gradient(self) -> Tensor | None:

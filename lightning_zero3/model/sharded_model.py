@@ -1,5 +1,6 @@
 """Shards a module's parameters for the length of one run, and gives them back."""
 
+import weakref
 from collections import Counter
 from collections.abc import Iterable
 from itertools import count
@@ -9,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from lightning_zero3.gradients.hooks import GradientHooks
+from lightning_zero3.model.aliases import find_aliases
 from lightning_zero3.model.construction import InitShard, gather_init_shards
-from lightning_zero3.model.parameter import BoundParameter, PointerCopies, binding_of
+from lightning_zero3.model.parameter import BoundParameter, binding_of
 from lightning_zero3.model.residency import Residency
 from lightning_zero3.model.validation import check_parameters, check_untied
 from lightning_zero3.ops.master import REST_DTYPE
@@ -19,8 +21,10 @@ from lightning_zero3.shards.chunk import Chunk, InSlot, Slot, weight_dtype
 from lightning_zero3.shards.store import ShardStore
 from lightning_zero3.storage import host, machine
 from lightning_zero3.storage.tiers import HOST, Role, Tier
+from lightning_zero3.tensor import foreign, pointers
 from lightning_zero3.tensor.layout import Layout, pack
 from lightning_zero3.tensor.sharded import ShardedTensor, become, set_plain_gradient, wrap
+from lightning_zero3.tensor.source import Source
 from lightning_zero3.tensor.view import blank_like, shown_in, values_of
 from lightning_zero3.torch_private import compiler
 
@@ -69,7 +73,8 @@ class ShardedModel:
         self.module, self._store, self._cache, self._hooks = module, store, cache, hooks
         self._world, self._chunk_bytes, self._autocast = store.world, chunk_bytes, autocast
         self.bound: list[BoundParameter] = []
-        self.pointer_copies, self.residency = PointerCopies(), Residency(module, store)
+        self.residency = Residency(module, store)
+        self._aliases: weakref.WeakValueDictionary[int, ShardedTensor] = weakref.WeakValueDictionary()
         self._chunk_numbers, self._slot_numbers = count(), count()
 
     def shard(self, everywhere: bool = False) -> None:
@@ -92,7 +97,11 @@ class ShardedModel:
         plans, allocator = plan_chunks(new, self._chunk_bytes, self._world.size, self._autocast), self._store.allocator
         nbytes = sum(allocator.footprint(plan.layout, plan.itemsize, Role.WEIGHTS) for plan in plans)
         allocator.require(Role.WEIGHTS, Counter({Role.WEIGHTS: nbytes}))
+        aliases = find_aliases(self.module, new, self._store.device)
         self._cache.expect([self._shard_chunk(plan).weight for plan in plans])
+        for alias in aliases:
+            self._aliases[id(alias.tensor)] = alias.follow()
+        foreign.serve(self.module)
         self.residency.track(self.bound)
         compiler.recheck_parameters(self.module)
         if everywhere:
@@ -103,7 +112,7 @@ class ShardedModel:
         """Close the store, and leave the module usable on the host. Unless `together`, no rank waits for another."""
         bound, self.bound = self._still_bound(), []
         self._cache.forget([item.slot.chunk.weight for item in bound])
-        self.pointer_copies.clear()
+        pointers.release_copies()
         for item in bound:
             item.unbind()
         self.residency.track(())
@@ -111,9 +120,15 @@ class ShardedModel:
         parameters = [item.parameter for item in bound]
         whole = together and self._has_room_for(sum(parameter.nbytes for parameter in parameters))
         del bound  # So that each chunk is freed as its last parameter is copied.
+        aliases: dict[Source, list[ShardedTensor]] = {}
+        for alias in (alias for alias in self._aliases.values() if isinstance(alias, ShardedTensor)):
+            aliases.setdefault(alias.zero3_source, []).append(alias)
         for parameter in parameters:
             set_plain_gradient(parameter, None)
-            become(parameter, values_of(parameter, HOST) if whole else wrap(parameter.zero3_source, parameter, HOST))
+            source = parameter.zero3_source
+            values = source.backing.read(parameter.dtype, HOST) if whole else None
+            for tensor in (parameter, *aliases.pop(source, ())):
+                become(tensor, wrap(source, tensor, HOST) if values is None else shown_in(values, tensor))
 
     def _has_room_for(self, copy_bytes: int) -> bool:
         ranks = len(self._world.node)
@@ -152,8 +167,7 @@ class ShardedModel:
         chunk.fill(own)
         for (name, parameter), span in zip(members.items(), layout.spans, strict=True):
             backing = InSlot(Slot(next(self._slot_numbers), name, chunk, span), self._cache)
-            parts = self._hooks, self.pointer_copies, self.residency.leave_views_behind
-            self.bound.append(BoundParameter(parameter, backing, *parts))
+            self.bound.append(BoundParameter(parameter, backing, self._hooks, self.residency.leave_views_behind))
         host.trim_heap(chunk.weight.nbytes)  # Or the model would be in memory twice until the last chunk.
         return chunk
 

@@ -1,6 +1,8 @@
 """Refuses, by name, the parameters that cannot be sharded faithfully."""
 
 import hashlib
+import weakref
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
 
@@ -11,9 +13,9 @@ from lightning_zero3.distributed.world import World
 from lightning_zero3.storage import machine
 from lightning_zero3.storage.sizes import format_bytes
 from lightning_zero3.tensor.layout import is_dense
+from lightning_zero3.tensor.resident import has_accumulator_hooks
 from lightning_zero3.tensor.sharded import Bindable, ShardedTensor
-
-_LONGEST_LIST = 10_000  # A longer one is data.
+from lightning_zero3.tensor.view import extent_of
 
 
 def check_parameters(
@@ -23,8 +25,13 @@ def check_parameters(
     for name, parameter in parameters.items():
         if problem := why_not_shardable(parameter):
             raise TypeError(f"The parameter {name} cannot be sharded: {problem}")
+        if has_accumulator_hooks(parameter):
+            raise ValueError(
+                f"A hook on the gradient accumulator of {name} would not be called once that is sharded. Use "
+                "`register_post_accumulate_grad_hook`, or register it in `on_fit_start` or later."
+            )
+    _check_not_scripted(module, parameters)
     _check_no_overlap(parameters)
-    _check_no_other_view(module, parameters, device)
     _check_same_on_all_ranks(parameters, world)
     if parameters and device.type == "cuda":
         name, largest = max(parameters.items(), key=lambda item: item[1].nbytes)
@@ -37,12 +44,17 @@ def check_parameters(
 
 def check_untied(parameters: dict[str, nn.Parameter]) -> None:
     """Raise for sharded parameters that would share memory in plain torch. Call it between steps."""
-    sources = {name: p.zero3_source for name, p in parameters.items() if isinstance(p, Bindable)}
-    owners = {source: name for name, source in sources.items()}
-    for name, source in sources.items():
-        twin = source.twin() if source.twin else None
-        if (other := owners[twin] if twin in owners else owners[source]) != name:
-            raise _sharing_error(name, other)
+    sharded = {name: p for name, p in parameters.items() if isinstance(p, Bindable)}
+    if len({p.zero3_source for p in sharded.values() if p.zero3_source.twin is None}) == len(sharded):
+        return
+    extents, references = [], {name: weakref.ref(p.zero3_source) for name, p in sharded.items()}
+    for name, parameter in sharded.items():
+        source = parameter.zero3_source
+        if is_dense(parameter.shape, parameter.stride()):  # An object has one plain weak reference, which outlives it.
+            extents.append((id(references[name]), *extent_of(parameter), name))
+        if source.twin is not None:
+            extents.append((id(source.twin[0]), *source.twin[1], name))
+    _check_apart(extents)
 
 
 def why_not_shardable(parameter: nn.Parameter) -> str | None:
@@ -60,36 +72,29 @@ def why_not_shardable(parameter: nn.Parameter) -> str | None:
 
 
 def _check_no_overlap(parameters: dict[str, nn.Parameter]) -> None:
-    extents = sorted(
+    _check_apart(
         (str(parameter.device), parameter.data_ptr(), parameter.data_ptr() + parameter.nbytes, name)
         for name, parameter in parameters.items()
-        if not isinstance(parameter, ShardedTensor)
-        and parameter.numel()
-        and is_dense(parameter.shape, parameter.stride())
+        if not isinstance(parameter, ShardedTensor) and is_dense(parameter.shape, parameter.stride())
     )
-    for (device, _, end, first), (next_device, start, _, second) in pairwise(extents):
-        if device == next_device and start < end:
+
+
+def _check_apart(extents: Iterable[tuple[Any, int, int, str]]) -> None:
+    """Each extent is a memory, a start and an end in it, and a parameter's name."""
+    filled = sorted(extent for extent in extents if extent[1] < extent[2])
+    for (memory, _, end, first), (next_memory, start, _, second) in pairwise(filled):
+        if memory == next_memory and start < end and first != second:
             raise _sharing_error(first, second)
 
 
-def _check_no_other_view(module: nn.Module, parameters: dict[str, nn.Parameter], device: torch.device) -> None:
-    """Raise for a view that would keep the old values. DDP too leaves views on another device behind."""
-
-    def storage(tensor: Any) -> int | None:
-        is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and tensor.device == device
-        return tensor.untyped_storage().data_ptr() if is_plain else None
-
-    owners = {storage(parameter): name for name, parameter in parameters.items() if parameter.numel()}
-    for prefix, part in module.named_modules():
-        for name, value in (*vars(part).items(), *part.named_buffers(recurse=False)):
-            if hasattr(part, f"{name}_orig"):
-                continue  # `nn.utils.spectral_norm` leaves such a view, and replaces it before each use.
-            for item in value if type(value) in (list, tuple) and len(value) < _LONGEST_LIST else [value]:
-                if not isinstance(item, nn.Parameter) and (address := storage(item)) and address in owners:
-                    raise ValueError(
-                        f"{prefix}{'.' * bool(prefix)}{name} shares memory with the parameter {owners[address]}, and "
-                        "would stop following it once that is sharded. Take the view where it is used, or clone it."
-                    )
+def _check_not_scripted(module: nn.Module, parameters: dict[str, nn.Parameter]) -> None:
+    names = {id(parameter): name for name, parameter in parameters.items()}
+    scripted = (part for part in module.modules() if isinstance(part, torch.jit.ScriptModule))
+    for name in (names[id(weight)] for part in scripted for weight in part.parameters() if id(weight) in names):
+        raise TypeError(
+            f"The parameter {name} belongs to a TorchScript module, which would go on using the unsharded weight. "
+            "Train the module as it was before `torch.jit.script` or `torch.jit.trace`, and script it after `fit`."
+        )
 
 
 def _sharing_error(first: str, second: str) -> ValueError:

@@ -13,7 +13,9 @@ from lightning_zero3.shards.chunk import Slot
 
 def total_norm(hooks: GradientHooks, parameters: Iterable[Tensor]) -> float:
     """Return the 2-norm of their gradients. Collective."""
-    return _norm(hooks, *_gradients(hooks, parameters))
+    norm = _norm(hooks, *_gradients(hooks, parameters))
+    hooks.assigned.hand_back()
+    return norm
 
 
 def clip_by_norm(
@@ -32,6 +34,7 @@ def clip_by_norm(
             hooks.accumulators.sums[slot].multiply(factor)
         for gradient in plain:
             gradient.detach().mul_(factor)
+    hooks.assigned.hand_back()
     return norm
 
 
@@ -43,6 +46,7 @@ def clip_by_value(hooks: GradientHooks, parameters: Iterable[Tensor], limit: flo
         total.bound = min(total.bound, limit)
     for gradient in plain:
         gradient.detach().clamp_(-limit, limit)
+    hooks.assigned.hand_back()
 
 
 def _norm(hooks: GradientHooks, slots: list[Slot], plain: list[Tensor]) -> float:

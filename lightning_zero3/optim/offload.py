@@ -151,6 +151,7 @@ class OffloadOptimizer:
                 result = own_step(closure=closure_then_updates, **kwargs)
         finally:
             self._after_own_step()
+        self._hooks.assigned.hand_back()
         if self._stepped_by_itself:
             unfused.shard_state(self._store, self.optimizer, self._bound())
         return result

@@ -138,6 +138,13 @@ class InSlot(InStore):
         # Few operators read in full precision, so the rest comes by the parameter and stays out of the cache.
         return Master(weight, self.store.reader.fetch(chunk.rest, span, device).wait()).value().to(dtype)
 
+    def own_memory(self, dtype: torch.dtype, device: torch.device) -> Tensor | None:
+        weight, store = self.slot.chunk.weight, self.store
+        if not weight.is_resident or (dtype, device) != (weight.dtype, store.device) or store.closed:
+            return None
+        store.reader.wait(weight)
+        return weight.view(self.slot.span)
+
     def write(self, values: Tensor) -> bool:
         store = self.store
         if store.closed:

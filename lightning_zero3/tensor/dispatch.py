@@ -15,7 +15,7 @@ from torch import Tensor
 
 from lightning_zero3 import torch_private
 from lightning_zero3.storage.tiers import HOST
-from lightning_zero3.tensor.source import GradientBacking, Reinterpreted, Source
+from lightning_zero3.tensor.source import Flipped, GradientBacking, Reinterpreted, Source
 from lightning_zero3.tensor.view import SourceView, blank_like, is_whole, map_views, shown_in, values_of
 from lightning_zero3.torch_private import Operator
 
@@ -181,7 +181,10 @@ def _as_inference_as(base: Tensor) -> Any:
 
 @_handles("_conj", "_neg_view")  # A geometry has no room for their flags.
 def _flagged_view(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return operator(values_of(args[0]).clone())
+    view, source = args[0], args[0].zero3_source
+    flipped = Flipped(source, view.dtype, torch.conj_physical if _name(operator) == "_conj" else torch.neg)
+    with _as_inference_as(view):
+        return view.zero3_like(view, Source(source.name, source.numel, flipped))
 
 
 def _change_geometry(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_zero3 import torch_private
+from lightning_zero3.tensor.pointers import storage_for
 from lightning_zero3.tensor.sharded import Bindable, ShardedTensor, plain_gradient, set_plain_gradient, wrap
 from lightning_zero3.torch_private import compiler
 
@@ -173,16 +174,27 @@ class PlainContents:
 
     def _tensor_on(self, memory: Tensor) -> Tensor:
         """The parameter's geometry on a storage of its own, whose use count then tells of this parameter's views."""
-        start = int(memory.storage_offset()) * memory.element_size()
         with torch.inference_mode(False):
-            storage = memory.untyped_storage()[start : start + memory.nbytes]
-            values = memory.new_empty(0).set_(storage, 0, self.parameter.shape, self.parameter.stride())
+            values = memory.new_empty(0).set_(storage_for(memory), 0, self.parameter.shape, self.parameter.stride())
             return nn.Parameter(values, requires_grad=False)
 
 
 def is_in_no_graph(parameter: Tensor, graphs_are_spent: bool) -> bool:
     """Whether no view or graph refers to a parameter. A loss kept after backward still holds its accumulator."""
-    return torch_private.other_references(parameter) <= (graphs_are_spent and parameter.requires_grad)
+    references = torch_private.other_references(parameter)
+    if references == 1 and graphs_are_spent:
+        return parameter.requires_grad and not has_accumulator_hooks(parameter)
+    return references == 0
+
+
+def has_accumulator_hooks(parameter: Tensor) -> bool:
+    """Whether a hook is on the node that accumulates the parameter's gradient. New contents would have another node."""
+    if not (parameter.requires_grad and torch_private.other_references(parameter)):
+        return False
+    with torch.inference_mode(False):
+        node = torch.autograd.graph.get_gradient_edge(parameter).node
+    with node.register_hook(print) as after, node.register_prehook(print) as before:  # A handle leads to all the hooks.
+        return any(len(handle.hooks_dict_ref() or ()) > 1 for handle in (after, before))
 
 
 def _geometry(tensor: Tensor) -> tuple[Any, ...]:

@@ -17,18 +17,18 @@ from torch import Tensor, nn
 
 from lightning_zero3 import torch_private
 from lightning_zero3.storage.tiers import HOST
-from lightning_zero3.tensor import tracing
+from lightning_zero3.tensor import pointers, tracing
 from lightning_zero3.tensor.dispatch import dispatch
+from lightning_zero3.tensor.layout import is_dense
 from lightning_zero3.tensor.source import Cast, GradientBacking, Private, Source
 from lightning_zero3.tensor.tracing import Outline
-from lightning_zero3.tensor.view import SourceView, blank_like, flat_in_order_of, is_whole, values_of
+from lightning_zero3.tensor.view import SourceView, blank_like, extent_of, flat_in_order_of, is_whole, values_of
 from lightning_zero3.torch_private import compiler
 
 # The descriptors that are overridden here.
 _base_data: Any = Tensor.data
 _base_grad: Any = Tensor.grad
 
-POINTER_COPIES_KEPT = 16  # More pointers than one kernel launch takes.
 _pointers_refused = ContextVar("pointers_refused", default=False)
 
 
@@ -38,7 +38,6 @@ class Binding(Protocol):
     def gradient(self) -> Tensor | None: ...
     def set_gradient(self, value: Tensor | None) -> None: ...
     def assign(self, value: Tensor) -> None: ...
-    def keep_alive(self, pointer_copy: Tensor) -> None: ...
     def keep_hook_last(self) -> None: ...
     def take_copy(self, copy: Tensor) -> None: ...
 
@@ -77,8 +76,6 @@ class Bindable(Tensor):
 
 @compiler.never_compiled
 class ShardedTensor(Bindable, SourceView):
-    zero3_pointer_copy: Tensor | None = None
-
     __torch_function__ = torch_private.no_torch_function
 
     @classmethod
@@ -120,39 +117,28 @@ class ShardedTensor(Bindable, SourceView):
             become(self, value)
 
     def data_ptr(self) -> int:
-        """Return the address of a copy, for code that reads through a pointer, such as a Triton kernel."""
+        """See Note [Addresses]."""
         if self._is_for_compiler():
             return 0
-        return self._pointer_copy().data_ptr() + int(self.storage_offset()) * self.element_size()
+        return self._storage().data_ptr() + int(self.storage_offset()) * self.element_size()
 
     const_data_ptr = data_ptr
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        return super().untyped_storage() if self._is_for_compiler() else self._pointer_copy().untyped_storage()
+        return super().untyped_storage() if self._is_for_compiler() else self._storage()
 
     def _is_for_compiler(self) -> bool:
         """It looks at storages only to learn what is a view of what, so nothing need be fetched."""
         return tracing.is_traced(self) or compiler.in_compiler()
 
-    def _pointer_copy(self) -> Tensor:
+    def _storage(self) -> torch.UntypedStorage:
         source = self.zero3_source
         if _pointers_refused.get():
             raise RuntimeError(
                 f"The optimizer asked for the address of {source.name}, which is sharded: what its kernel wrote "
                 "there would be lost. Use an optimizer made of torch operators; `torch.optim.AdamW` runs fused."
             )
-        # Tied weights are recognised by their equal addresses.
-        pointer_copy = source.pointer_copy() if source.pointer_copy else None
-        if pointer_copy is None or (pointer_copy.dtype, pointer_copy.device) != (self.dtype, self.device):
-            pointer_copy = source.backing.read(self.dtype, self.device).clone()
-            source.pointer_copy = weakref.ref(pointer_copy)
-        elif not source.backing.copies_lazily:  # Nothing tells us when these change.
-            pointer_copy.copy_(source.backing.read(self.dtype, self.device))
-        if self.zero3_binding is None:
-            self.zero3_pointer_copy = pointer_copy
-        else:
-            self.zero3_binding.keep_alive(pointer_copy)
-        return pointer_copy
+        return pointers.storage_of(source, self.dtype, self.device)
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self._copy().requires_grad_(self.requires_grad).numpy(force=force)
@@ -263,7 +249,13 @@ def replace_values(tensor: ShardedTensor, value: Tensor) -> None:
         kept.move_out()
     tensor.zero3_source.write(values.clone())
     if isinstance(value, ShardedTensor) and value.zero3_source is not kept:
-        tensor.zero3_source.twin = weakref.ref(value.zero3_source)
+        note_twin(tensor, value)
+
+
+def note_twin(tensor: ShardedTensor, value: ShardedTensor) -> None:
+    """Remember that `tensor` has got a copy of `value`, whose memory it would share in plain torch."""
+    if is_dense(value.shape, value.stride()):
+        tensor.zero3_source.twin = weakref.ref(value.zero3_source), extent_of(value)
 
 
 def plain_gradient(tensor: Tensor) -> Tensor | None:

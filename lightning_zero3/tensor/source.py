@@ -7,13 +7,14 @@ before its original changes, a gradient that is kept after `zero_grad`.
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from typing_extensions import Self
 
 from lightning_zero3.storage.tiers import HOST
+from lightning_zero3.tensor.layout import Span
 
 
 class Backing(ABC):
@@ -28,6 +29,10 @@ class Backing(ABC):
     def write(self, values: Tensor) -> bool:
         """Store flat values, or return False if this backing does not take writes."""
         return False
+
+    def own_memory(self, dtype: torch.dtype, device: torch.device) -> Tensor | None:
+        """Return the flat values where they live, if they are whole there and a pointer may lead to them."""
+        return None
 
     def await_all_ranks(self, what: str) -> None:  # noqa: B027
         """Wait for the other ranks, if they have shards of these values."""
@@ -48,8 +53,8 @@ class GradientBacking(Backing):
 class Source:
     def __init__(self, name: str, numel: int, backing: Backing) -> None:
         self.name, self.numel, self.backing = name, numel, backing
-        self.pointer_copy: weakref.ref[Tensor] | None = None  # A copy whose address foreign code was given.
-        self.twin: weakref.ref[Source] | None = None  # Whose memory this would share in plain torch.
+        self.changes = 0
+        self.twin: tuple[weakref.ref[Source], Span] | None = None  # Whose memory this would share in plain torch.
         self._copies: list[weakref.ref[Source]] = []
 
     @property
@@ -69,7 +74,7 @@ class Source:
 
     def release_copies(self) -> None:
         """Give the lazy copies values of their own. Call it before these values change."""
-        self.pointer_copy = None
+        self.changes += 1
         for reference in self._copies:
             if (copy := reference()) is not None and isinstance(copy.backing, Cast):
                 copy.move_out()
@@ -116,6 +121,20 @@ class Reinterpreted(Backing):
 
     def write(self, values: Tensor) -> bool:
         self._original.write(values.view(self._shown))
+        return True
+
+
+class Flipped(Backing):
+    """Another source's values conjugated or negated, as from `conj()`. `flip` is its own inverse."""
+
+    def __init__(self, original: Source, shown: torch.dtype, flip: Callable[[Tensor], Tensor]) -> None:
+        self._original, self.dtype, self._flip = original, shown, flip
+
+    def read(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return self._flip(self._original.backing.read(self.dtype, device)).to(dtype)
+
+    def write(self, values: Tensor) -> bool:
+        self._original.write(self._flip(values))
         return True
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_zero3.tensor.layout import is_dense
+from lightning_zero3.tensor.layout import Span, is_dense
 from lightning_zero3.tensor.source import Source
 
 
@@ -36,6 +36,11 @@ def values_of(view: SourceView, device: torch.device | None = None) -> Tensor:
 def is_whole(view: SourceView) -> bool:
     """Whether the tensor shows each element of its source once."""
     return view.numel() == view.zero3_source.numel and is_dense(view.shape, view.stride())
+
+
+def extent_of(view: Tensor) -> Span:
+    """The part of its source that a dense tensor shows."""
+    return Span(start := int(view.storage_offset()), start + view.numel())
 
 
 def blank_like(tensor: Tensor, dtype: torch.dtype | None = None, device: torch.device | str = "meta") -> Tensor:

@@ -225,6 +225,11 @@ def rendezvous_store() -> torch.distributed.Store:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
+def has_storage(tensor: Tensor) -> bool:
+    """False for the wrappers of `torch.func`, which are of the plain class."""
+    return torch._C._has_storage(tensor)
+
+
 def has_memory_to_itself(tensor: Tensor) -> bool:
     """Whether no other tensor views the same storage."""
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2  # The tensor's, and this storage object's.

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from types import FunctionType
 from typing import Any, NoReturn, TypeVar
 
@@ -55,8 +55,9 @@ def recheck_parameters(module: torch.nn.Module) -> None:
     torch 2.11 checks a module's parameters against a graph only if the dictionary that holds them has changed.
     """
     for part in module.modules():
-        part._parameters[""] = None
-        del part._parameters[""]
+        if not isinstance(part, torch.jit.ScriptModule):
+            part._parameters[""] = None
+            del part._parameters[""]
 
 
 def is_functional(tensor: Tensor) -> bool:
@@ -104,6 +105,16 @@ def serve_triton_kernels(cls: type[T], read: Callable[[T], Tensor], on_write: Ca
         return result
 
     handlers[FunctionalTensorMode] = read_and_record
+
+
+@cache
+def serve_control_flow(cls: type[Tensor], run: Callable[..., Any]) -> None:
+    """Call `run(operator, *arguments)` when `torch.cond` or its like gets a tensor of this class."""
+    from torch._higher_order_ops import cond, scan, while_loop  # noqa: F401  They register their operators.
+
+    for name in ("cond", "while_loop", "while_loop_stack_output", "scan", "map_impl"):
+        operator = getattr(torch.ops.higher_order, name)
+        operator.py_impl(cls)(partial(run, operator))
 
 
 def outside_tracing() -> AbstractContextManager[Any]:

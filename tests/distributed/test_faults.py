@@ -133,25 +133,28 @@ def test_a_killed_rank_ends_the_others(ranks):
 
 
 class WritesAlone(Program):
-    def on_before_backward(self, loss):
+    def on_after_backward(self):
         if self.trainer.is_global_zero:
-            self.net[0].bias.data.zero_()
+            self.net[0].bias.grad.zero_()
 
 
 def test_a_lone_writer_is_named_at_once(ranks):
     for failure in failures(ranks(2), WritesAlone):
-        assert "a write to net.0.bias" in failure and "is_global_zero" in failure
+        assert "a write to the gradient of net.0.bias" in failure and "is_global_zero" in failure
 
 
 class WritesAloneWhileOthersSleep(WritesAlone):
-    def on_before_backward(self, loss):
-        super().on_before_backward(loss)
+    def on_after_backward(self):
+        super().on_after_backward()
         time.sleep(6)
 
 
 def test_a_lone_writer_gives_up_at_the_timeout(ranks):
     first, _ = failures(ranks(2), WritesAloneWhileOthersSleep, {"timeout": 3})
-    assert "waited 3 s (the `timeout`) for a write to net.0.bias (13 elements), and ranks [1] never came" in first
+    assert (
+        "waited 3 s (the `timeout`) for a write to the gradient of net.0.bias (13 elements), and ranks [1] never"
+        in first
+    )
 
 
 class ClearsAlone(Program):
@@ -166,9 +169,9 @@ class StepsItsOwnShare(Program):
 
 
 class BroadcastsALoneWrite(WritesAlone):
-    def on_before_backward(self, loss):
-        super().on_before_backward(loss)
-        torch.distributed.broadcast(self.net[0].bias.data, 0)
+    def on_after_backward(self):
+        super().on_after_backward()
+        torch.distributed.broadcast(self.net[0].bias.grad, 0)
 
 
 class BuildsAnotherModel(Program):
@@ -181,7 +184,7 @@ class BuildsAnotherModel(Program):
     [
         (ClearsAlone, "disagree about which parameters"),
         (StepsItsOwnShare, "state for net.2.weight"),
-        (BroadcastsALoneWrite, "a collective on net.0.bias"),
+        (BroadcastsALoneWrite, "a collective on the gradient of net.0.bias"),
         (BuildsAnotherModel, "rank 0 has extra.weight (torch.float32"),
     ],
 )
