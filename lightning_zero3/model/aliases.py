@@ -38,9 +38,8 @@ def find_aliases(module: nn.Module, parameters: dict[str, nn.Parameter], device:
         return []
     gc.collect()
     known = {id(parameter) for parameter in parameters.values()} | set(map(id, _replaced_before_use(module)))
-    buffers = set(map(id, module.buffers()))
     return [
-        _alias(tensor, name, parameters[name], id(tensor) in buffers)
+        _alias(tensor, name, parameters[name], module)
         for tensor in gc.get_objects()
         if _is_plain(tensor, device) and id(tensor) not in known
         for name in owners.get(tensor.untyped_storage(), ())
@@ -55,12 +54,15 @@ def _is_view_of(tensor: Tensor, parameter: Tensor) -> bool:
     return outer.start <= inner.start and inner.stop <= outer.stop and not is_origin
 
 
-def _alias(tensor: Tensor, name: str, parameter: Tensor, is_buffer: bool) -> Alias:
+def _alias(tensor: Tensor, name: str, parameter: Tensor, module: nn.Module) -> Alias:
+    is_buffer = any(tensor is buffer for buffer in module.buffers())
     is_simple = tensor.dtype == parameter.dtype and is_dense(parameter.shape, parameter.stride())
     if tensor.grad_fn is not None or tensor.is_conj() or is_buffer or not is_simple:
+        attributes = (pair for part in module.modules() for pair in (*vars(part).items(), *part.named_buffers()))
+        label = next((key for key, value in attributes if value is tensor), f"A {tuple(tensor.shape)} tensor")
         raise ValueError(
-            f"A tensor of shape {tuple(tensor.shape)} shares memory with the parameter {name}, and would stop "
-            "following it once that is sharded. Take the view where it is used, or clone it."
+            f"{label} shares memory with the parameter {name}, and would stop following it once that is sharded. "
+            "Take the view where it is used, or clone it."
         )
     if not tensor.untyped_storage().resizable():  # A numpy array may lead to it, and must not be left dangling.
         weakref.finalize(tensor, id, tensor.untyped_storage())

@@ -281,7 +281,7 @@ def test_what_cannot_work_is_refused_before_training_with_nothing_lost(ranks, pr
 
 
 def test_a_tie_made_through_data_is_refused(ranks):
-    assert "net.2.weight and net.0.weight share memory" in failures(ranks(1), TiesLate)[0]
+    assert "net.0.weight and net.2.weight share memory" in failures(ranks(1), TiesLate)[0]
 
 
 class Interrupted(Program):

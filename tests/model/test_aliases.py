@@ -42,6 +42,9 @@ class WritesThroughAConjugate(Program):
         self.phase.data.conj()[:2] = 1 + 2j
         self.phase.data.conj().imag[3] = 0.5
 
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.02)
+
 
 class HasAFlatGradient(Program):
     def on_train_start(self):

@@ -58,7 +58,8 @@ def test_program(ranks, size, program):
 
 
 def _fit_scripted():
-    (model := Program()).net = torch.jit.script(model.net)
+    model = Program()
+    model.net = torch.jit.script(model.net)
     make_trainer({}).fit(model)
 
 

@@ -4,25 +4,22 @@ The rate reaches the optimizer only through the module's attribute and `configur
 starts from it, and the fit that follows is a fresh fit at that rate.
 """
 
-import math
 import os
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import fsspec
-import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.parsing import lightning_getattr, lightning_hasattr, lightning_setattr
 
 from lightning_zero3.engine.options import read_switch_or_name
+from lightning_zero3.plugins.finders.curve import LEAST_POINTS, Curve
 from lightning_zero3.plugins.finders.range_test import STEPS, search
 from lightning_zero3.plugins.finders.rewinding import undoing_a_search
 from lightning_zero3.plugins.finders.tuning import finders_of, is_tuners_run
 from lightning_zero3.plugins.lightning_private import logged_hyperparameters, train_data_source
 
 _USUAL_NAMES = ("lr", "learning_rate")
-_DECADE_POINTS, _SKIPPED_POINTS = STEPS // 8, 10  # Lightning's suggestion skips as many.
 _PROBES = (1e-3, 2e-3)  # Any two rates show whether the optimizer follows the attribute.
 _PLOT = "lr_find.png"
 _OR_TUNER = "Turn `auto_lr_find` off, and use `Tuner` or set the rate yourself."
@@ -70,15 +67,21 @@ class RateFinder:
             with undoing_a_search(trainer, STEPS):
                 _check_optimizer(trainer, name, build_optimizers)
                 curve = search(trainer)
-            _save_plot(curve, trainer)
-            if (suggestion := curve.suggestion()) is None:
+            if len(curve.losses) < LEAST_POINTS:
                 raise RuntimeError(
-                    f"`auto_lr_find` got only {len(curve.results['loss'])} points, too few or not finite. The search "
-                    "ends early if the loss is negative or grows fourfold, and takes no point from an epoch of fewer "
-                    f"batches than `accumulate_grad_batches`. Nothing was trained. {_OR_TUNER}"
+                    f"`auto_lr_find` got only {len(curve.losses)} points: the loss is not finite, or most batches give "
+                    f"none. Nothing was trained. {_OR_TUNER}"
                 )
-            rate = self.found[name] = suggestion
-            _warn_of_noise(curve, name, rate)
+            if not curve.is_certain:
+                rank_zero_info("`auto_lr_find` runs the same batches without training, to measure their noise.")
+                with undoing_a_search(trainer, STEPS):
+                    build_optimizers()
+                    curve = curve.less_the_noise_of(search(trainer, control_steps=len(curve.losses)))
+            _save_plot(curve, trainer)
+            if curve.choice is None:
+                _report_no_fall(name, rate)
+                return
+            rate = self.found[name] = curve.choice
         finally:
             lightning_setattr(module, name, rate)
         _set_rate(module, name, rate)
@@ -120,27 +123,28 @@ def _check_optimizer(trainer: Trainer, name: str, build_optimizers: Callable[[],
         )
 
 
-def _warn_of_noise(curve: Any, name: str, rate: float) -> None:
-    """Warn if the loss fell most at a far higher rate. Lightning's slope is linear in the rate, so noise can win."""
-    losses = torch.tensor(curve.results["loss"][_SKIPPED_POINTS:]).nan_to_num(math.inf)
-    if len(losses) > _DECADE_POINTS:
-        drops = (losses[:-_DECADE_POINTS] - losses[_DECADE_POINTS:]).nan_to_num(-math.inf)
-        steepest = curve.results["lr"][_SKIPPED_POINTS + int(drops.argmax()) + _DECADE_POINTS // 2]
-        if steepest > 10 * rate:
-            rank_zero_warn(
-                f"`auto_lr_find` takes Lightning's suggestion, {rate:.2g}, but that may be noise: the loss fell most "
-                f"around {steepest:.2g}. Look at {_PLOT}. To use another rate, set `{name}` and turn the search off."
-            )
+def _report_no_fall(name: str, rate: object) -> None:
+    message = f"`auto_lr_find` saw the loss fall at no rate, beyond the noise between batches. Look at {_PLOT}."
+    if rate is None:
+        raise RuntimeError(f"{message} `{name}` is None, so there is no rate to keep. Give it one.")
+    rank_zero_warn(f"{message} `{name}` keeps its own value, {rate}.")
 
 
-def _save_plot(curve: Any, trainer: Trainer) -> None:
+def _save_plot(curve: Curve, trainer: Trainer) -> None:
     path = os.path.join(trainer.log_dir or trainer.default_root_dir, _PLOT)  # Asking for `log_dir` is collective.
     if not trainer.is_global_zero:
         return
     try:
         from matplotlib.figure import Figure
 
-        figure = curve.plot(suggest=True, ax=Figure().subplots())
+        axes = (figure := Figure()).subplots()
+        axes.set(xscale="log", xlabel="Learning rate", ylabel="Loss")
+        axes.plot(curve.rates, curve.losses, ".", color="lightgray")
+        axes.plot(curve.rates, curve.smoothed)
+        axes.set_ylim(top=min(curve.losses.max(), 2 * curve.losses[:LEAST_POINTS].max() - curve.losses.min()))
+        if curve.choice is not None:
+            axes.axvline(curve.choice, color="red", label=f"chosen: {curve.choice:.2g}")
+            axes.legend()
         with fsspec.open(path, "wb", expand=False) as file:
             figure.savefig(file, format="png")
     except (ImportError, OSError) as error:  # No reason to lose the search.

@@ -5,19 +5,20 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
+import lightning as L
 import pytest
 import torch
 import torchmetrics
 from lightning.pytorch.callbacks import LearningRateFinder
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.tuner import Tuner
-from lightning.pytorch.tuner.lr_finder import _LRFinder
 from torch import nn
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, WeightedRandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler
 
 from lightning_zero3 import Zero3Precision
 from lightning_zero3.plugins.finders import range_test, rate_finder
+from lightning_zero3.plugins.finders.curve import Curve
 from tests.support.oracle import DDP, OFFLOADED, WIDTH, Program, assert_matches_ddp, assert_same, observe, see
 from tests.support.ranks import DEVICE
 
@@ -125,28 +126,62 @@ def _fit(trainer, settings=None, **arguments):
     see("plots", [path.read_bytes()[1:4] for path in Path(trainer.default_root_dir).glob("*.png")])
 
 
-def _find_alone(trainer):
-    curve = Tuner(trainer(max_epochs=-1, limit_val_batches=0)).lr_find(Tunable(noisy=False, rows=12))
-    see("curve", torch.tensor(curve.results["loss"]))
-    see("rate", [curve.suggestion()] * 2)
+def _plain_range_test():
+    """The losses of the same batches, by a loop of our own."""
+    L.seed_everything(0, verbose=False)
+    model, losses = Tunable(noisy=False, rows=12).to(DEVICE), []
+    optimizer, data = model.configure_optimizers(), torch.randn(36, WIDTH, generator=torch.Generator().manual_seed(1))
+    for step in range(80):
+        sampler = DistributedSampler(data, 1, 0)
+        sampler.set_epoch(step // 3)
+        optimizer.param_groups[0]["lr"] = 1e-8 * 1e8 ** ((step + 1) / 100) if step else 1e-8
+        optimizer.zero_grad()
+        (loss := model.error(data[list(sampler)[step % 3 * 12 :][:12]].to(DEVICE))).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
 
 
 def _find_together(rows, accumulation, trainer):
-    def note(curve, _):
-        see("curve", torch.tensor(curve.results["loss"]) * accumulation)
+    def note(trainer, **arguments):
+        see("control" if arguments else "curve", (curve := range_test.search(trainer, **arguments)).losses.tolist())
+        return curve
 
-    warnings = []
-    with patch.multiple(rate_finder, _save_plot=note, rank_zero_warn=warnings.append):
+    with patch.object(rate_finder, "search", note):
         _fit(trainer, {"accumulate_grad_batches": accumulation}, noisy=False, rows=rows)
-    assert "may be noise: the loss fell most around 0.0" in warnings[0]
 
 
 @pytest.mark.parametrize(("size", "rows", "accumulation", "wish"), [(3, 12, 1, True), (1, 6, 2, "lr")])
 def test_it_finds_the_rate_of_one_process_on_the_same_global_batch(ranks, size, rows, accumulation, wish):
-    wanted = dict(ranks(1).run(observe, _find_alone, DDP)[0])
+    (wanted,), (alone,) = ranks(1).run(_plain_range_test), ranks(1).run(observe, partial(_find_together, 12, 1), AUTO)
     for seen in ranks(size).run(observe, partial(_find_together, rows, accumulation), {"auto_lr_find": wish}):
-        assert dict(seen)["rate"] == wanted["rate"]
-        torch.testing.assert_close(dict(seen)["curve"][:90], wanted["curve"][:90])  # Beyond that it diverges.
+        assert dict(seen)["rate"] == dict(alone)["rate"] and 3e-3 < dict(seen)["rate"][0] < 0.1
+        assert dict(seen)["curve"][:80] == pytest.approx(wanted, rel=1e-4)
+
+
+class NoisyBatches(Tunable):
+    """The batches differ by far more than training gains."""
+
+    gain = 1
+
+    def training_step(self, inputs, index):
+        return self.gain * self.error(inputs) + 10 + torch.randn(())
+
+
+class LearnsNothing(NoisyBatches):
+    gain = 0
+
+
+def _find(kind, trainer):
+    with patch.object(rate_finder, "rank_zero_warn", partial(see, "warning")):
+        trainer(max_steps=1).fit(model := kind(lr=1e-7, noisy=False))
+    see("rate", [model.lr])
+
+
+def test_noise_between_batches_neither_hides_a_fall_nor_makes_one(ranks):
+    noisy, flat = (dict(ranks(1).run(observe, partial(_find, kind), AUTO)[0]) for kind in (NoisyBatches, LearnsNothing))
+    assert 3e-3 < noisy["rate"][0] < 0.1 and "warning" not in noisy
+    assert flat["rate"] == [1e-7] and "keeps its own value" in flat["warning"]
 
 
 @pytest.mark.parametrize(("scheduler", "precision"), [("lambda", "bf16-true"), ("one cycle", "32-true")])
@@ -204,9 +239,9 @@ def _fit_with_habits(kind, lr, trainer):
     trainer = trainer(val_check_interval="00:01:00:00")
     trainer.logger = CSVLogger(trainer.default_root_dir)
     with (
-        patch.object(range_test, "STEPS", 14),
+        patch.object(range_test, "STEPS", 22),
         patch.object(rate_finder, "_save_plot"),
-        patch.object(_LRFinder, "suggestion", lambda _: 0.01),
+        patch.multiple(Curve, choice=0.01, is_certain=False),
     ):
         trainer.fit(model := kind(lr), {"rows": loader, "shift": Stream()})
     see("mean", model.mean.compute())
@@ -229,8 +264,8 @@ class SelfScheduling(Tunable):
 
 def _see_the_curve(kind, trainer):
     with (
-        patch.object(range_test, "STEPS", 14),
-        patch.object(rate_finder, "_save_plot", lambda curve, _: see("curve", curve.results)),
+        patch.object(range_test, "STEPS", 22),
+        patch.object(rate_finder, "_save_plot", lambda curve, _: see("curve", curve.losses.tolist())),
     ):
         trainer(max_steps=1).fit(kind())
 
@@ -263,9 +298,9 @@ class Manual(Tunable):
         self.automatic_optimization = False
 
 
-class Negative(Tunable):
+class NotFinite(Tunable):
     def training_step(self, inputs, index):
-        return self.error(inputs) - 100
+        return self.error(inputs) / (2 - self.global_step)
 
 
 def _refusals(trainer):
@@ -275,7 +310,7 @@ def _refusals(trainer):
         (Manual(), {}, None, "needs automatic optimization"),
         (Tunable(), {"callbacks": [LearningRateFinder()]}, None, "would be undone by the `LearningRateFinder`"),
         (Tunable(), {}, iter([]), "would use up the iterator"),
-        (Negative(), {}, None, "got only 2 points"),
+        (NotFinite(), {}, None, "got only 2 points"),
     ]:
         before = model.net[0].weight.detach().clone()
         with pytest.raises((ValueError, AttributeError, RuntimeError), match=message):
