@@ -37,7 +37,9 @@ class OwnValues:
         factory = _filled(factory, values[0] if values else {})
         if in_one_group or all(each == values[0] for each in values):
             return factory.build(parameters)
-        groups = [each | {"params": group["params"]} for each, group in zip(values, self._groups, strict=True)]
+        groups: list[dict[str, Any]] = [
+            each | {"params": group["params"]} for each, group in zip(values, self._groups, strict=True)
+        ]
         grouped = {id(parameter) for group in groups for parameter in group["params"]}
         rest = [parameter for parameter in parameters if id(parameter) not in grouped]
         return factory.build(groups + [{"params": rest}] * bool(rest))

@@ -217,7 +217,7 @@ def wait_for_collective(work: Any) -> None:
 
 
 def collectives_launched(group: torch.distributed.ProcessGroup) -> int:
-    return group._get_sequence_number_for_group()
+    return group._get_sequence_number_for_group()  # type: ignore[attr-defined]
 
 
 def rendezvous_store() -> torch.distributed.Store:

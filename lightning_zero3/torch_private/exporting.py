@@ -43,7 +43,12 @@ def guard_old_onnx_exporter(check: Callable[[torch.nn.Module], None]) -> None:
     """Call `check(module)` when `torch.onnx.export(dynamo=False)` starts. Nothing else uses this name."""
     jit: Any = torch.jit
     state_dict = jit._unique_state_dict
-    jit._unique_state_dict = lambda module, **options: check(module) or state_dict(module, **options)
+
+    def checked(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        check(module)
+        return state_dict(module, *args, **kwargs)
+
+    jit._unique_state_dict = checked
 
 
 def _parts(module: Any) -> Iterator[Any]:
