@@ -222,3 +222,9 @@ def test_a_profiler_may_start_inside_a_range():
     with torch_private.profiler_range("after"):
         profiler.stop()
     assert {"before", "during"} & {event.name for event in profiler.events()} == {"during"}
+
+
+def test_a_newer_torch_gets_one_notice(recwarn):
+    for version in ("2.11.0+cu130", "3.0.0a0", "3.0.0a0"):
+        torch_private.warn_if_untested(version)
+    assert ["this is 3.0.0a0" in str(each.message) for each in recwarn] == [True]

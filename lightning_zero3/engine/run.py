@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from lightning_zero3 import torch_private
 from lightning_zero3.distributed.world import World
 from lightning_zero3.engine.passes import Passes
 from lightning_zero3.gradients.accumulators import Accumulators
@@ -43,6 +44,8 @@ class Run:
         tell: Callable[[str], None],
     ) -> None:
         """Nothing is sharded yet. `tell` gets what the user should read. Collective."""
+        if world.rank == 0:
+            torch_private.warn_if_untested()
         placement = place(options, world, device, sum(map(own_host_bytes, module.parameters())))
         store = self.store = ShardStore(world, device, placement, options.folders)
         if store.allocator.disk is not None:

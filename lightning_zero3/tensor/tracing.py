@@ -140,9 +140,9 @@ def _fetch(handle: Tensor, numel: int, shown: torch.dtype, dtype: torch.dtype, d
     return _read(handle, shown, dtype, device).clone()
 
 
-def _borrow(handle: Tensor, numel: int, shown: torch.dtype, dtype: torch.dtype, device: torch.device, _: int) -> Tensor:
+def _borrow(handle: Tensor, numel: int, shown: torch.dtype, dtype: torch.dtype, device: torch.device, _: int) -> Any:
     values = _read(handle, shown, dtype, device)
-    return values.clone() if values.data_ptr() % _INDUCTOR_ALIGNMENT_BYTES else values
+    return [values.clone() if values.data_ptr() % _INDUCTOR_ALIGNMENT_BYTES else values]
 
 
 def _blank(handle: Tensor, numel: int, shown: torch.dtype, dtype: torch.dtype, device: torch.device, _: int) -> Tensor:
@@ -150,13 +150,16 @@ def _blank(handle: Tensor, numel: int, shown: torch.dtype, dtype: torch.dtype, d
 
 
 _library = torch.library.Library("zero3", "DEF")
-for _name, _kernel in (("fetch", _fetch), ("borrow", _borrow)):
+for _name, _kernel, _fake, _result in (
+    ("fetch", _fetch, _blank, "Tensor"),
+    ("borrow", _borrow, lambda *args: [_blank(*args)], "Tensor[]"),
+):
     _library.define(
-        f"{_name}(Tensor handle, int numel, ScalarType shown, ScalarType dtype, Device device, int use) -> Tensor",
+        f"{_name}(Tensor handle, int numel, ScalarType shown, ScalarType dtype, Device device, int use) -> {_result}",
         tags=[torch.Tag.cudagraph_unsafe],  # It waits on the host, and its result is at another address each time.
     )
     _library.impl(_name, _kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"zero3::{_name}", _blank, lib=_library)
+    torch.library.register_fake(f"zero3::{_name}", _fake, lib=_library)
 FETCH, BORROW = torch.ops.zero3.fetch.default, torch.ops.zero3.borrow.default
 
 compiler.hide_from_dynamo("lightning_zero3")  # A compiled `training_step` may run backward and the step.

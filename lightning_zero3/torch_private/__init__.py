@@ -4,14 +4,18 @@ tests/test_torch_private.py checks each one, so a new torch that changes it fail
 """
 
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch._C import DispatchKey
 from torch.utils import _python_dispatch
+
+NEWEST_TESTED = (2, 16)
 
 Operator = torch._ops.OpOverload
 DispatchMode = _python_dispatch.TorchDispatchMode
@@ -223,6 +227,18 @@ def collectives_launched(group: torch.distributed.ProcessGroup) -> int:
 def rendezvous_store() -> torch.distributed.Store:
     """The key-value store through which the ranks found each other."""
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+@cache
+def warn_if_untested(version: str = torch.__version__) -> None:
+    """Say once that this torch is newer than any against which these APIs were checked."""
+    if tuple(map(int, version.split(".")[:2])) > NEWEST_TESTED:
+        newest = ".".join(map(str, NEWEST_TESTED))
+        warnings.warn(
+            f"lightning-zero3 is tested up to torch {newest}, and this is {version}. It uses private APIs of torch's: if "
+            f"a run fails inside it, upgrade lightning-zero3 or install torch {newest}.",
+            stacklevel=1,
+        )
 
 
 def has_storage(tensor: Tensor) -> bool:

@@ -156,7 +156,8 @@ def add_joint_pass(edit: Callable[[fx.Graph], None]) -> None:
 def lower_in_place(operator: Operator, borrowing: Operator, may_borrow: Callable[[fx.Node], bool]) -> None:
     """Make Inductor call `operator` no earlier than the graph does, and `borrowing` instead where `may_borrow` holds.
 
-    Both must give aligned memory. Inductor frees that of `borrowing` as usual, but neither writes to it nor reuses it.
+    Both must give aligned memory, `borrowing` in a list of one. Inductor frees that as usual, but neither writes to it
+    nor reuses it.
     """
     from torch._inductor import ir, lowering
     from torch._inductor.virtualized import V
@@ -169,12 +170,13 @@ def lower_in_place(operator: Operator, borrowing: Operator, may_borrow: Callable
         borrows = may_borrow(graph.current_node)
         result = lowering.fallback_handler(borrowing if borrows else operator, False)(*args)
         call = next(each for each in reversed(graph.operations) if isinstance(each, ir.FallbackKernel))
+        output: Any = call.outputs[0] if call.outputs else call  # From torch 2.14 on, a lone result is the call.
         # Inductor would guess from the host input that the result is unaligned, and generate slower kernels.
-        graph.unaligned_buffers.discard(call.outputs[0].get_name())
+        graph.unaligned_buffers.discard(output.get_name())
         if borrows:  # Inductor never reuses an alias. Alias the call: an alias of the input would live too long.
-            call.outputs[0].get_inputs_that_alias_output = lambda: [call.get_name()]
+            output.get_inputs_that_alias_output = lambda: [call.get_name()]
         if before is not None:
             graph.additional_buffer_deps[call.get_operation_name()].add(before.get_name())
-        return result
+        return result[0] if borrows else result
 
     lowering.register_lowering(operator, type_promotion_kind=None)(lower)
