@@ -42,7 +42,11 @@ class Allocator:
     @property
     def offloads_weights(self) -> bool:
         """Whether any weight has to be fetched."""
-        return self.gathers_weights or any(self.ledger.used[tier][Role.WEIGHTS] for tier in (Tier.HOST, Tier.DISK))
+        return self.gathers_weights or self.offloaded_weight_bytes > 0
+
+    @property
+    def offloaded_weight_bytes(self) -> int:
+        return self.ledger.used[Tier.HOST][Role.WEIGHTS] + self.ledger.used[Tier.DISK][Role.WEIGHTS]
 
     def sees_whole(self, role: Role) -> bool:
         """Whether a buffer is visible to every rank. Between nodes, only weights are worth a copy on each."""

@@ -111,7 +111,9 @@ class DeviceCache:
         return self._copies[buffer]
 
     def _prefetch_after(self, current: FlatBuffer) -> None:
-        if current not in self._positions or not self._store.allocator.offloads_weights:
+        allocator = self._store.allocator
+        has_all = not allocator.gathers_weights and self.nbytes >= allocator.offloaded_weight_bytes
+        if has_all or current not in self._positions:
             return
         # Half of the cache stays for what was used last: recomputation comes back to it.
         room, window_bytes, missing = (self.limit_bytes - current.nbytes) // 2, 0, []

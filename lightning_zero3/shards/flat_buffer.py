@@ -39,7 +39,7 @@ class FlatBuffer:
 
     @property
     def nbytes(self) -> int:
-        return self.layout.whole.numel * self.dtype.itemsize
+        return self.layout.shard_numel * self.layout.ranks * self.dtype.itemsize
 
     @property
     def is_resident(self) -> bool:

@@ -16,7 +16,7 @@ from torch import Tensor
 from lightning_zero3 import torch_private
 from lightning_zero3.storage.tiers import HOST
 from lightning_zero3.tensor.source import Flipped, GradientBacking, Reinterpreted, Source
-from lightning_zero3.tensor.view import SourceView, blank_like, is_whole, map_views, shown_in, values_of
+from lightning_zero3.tensor.view import Geometry, SourceView, blank_like, is_whole, map_views, shown_in, values_of
 from lightning_zero3.torch_private import Operator
 
 Handler = Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]
@@ -165,6 +165,25 @@ def _view(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
             numel = source.numel * base.dtype.itemsize // geometry.dtype.itemsize
             source = Source(source.name, numel, Reinterpreted(source, base.dtype, geometry.dtype))
         return base.zero3_like(geometry, source)
+
+
+@_handles("t")
+def _transpose(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """As `_view`, but with no tensor on the meta device. Each linear layer comes here, and then to `_multiply`."""
+    (base,) = args
+    if base.ndim != 2:
+        return _view(operator, args, kwargs)
+    with _as_inference_as(base):
+        return base.zero3_like(Geometry(base.shape[::-1], base.stride()[::-1], base.storage_offset(), base.dtype))
+
+
+@_handles("mm", "addmm")
+def _multiply(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if "out" in kwargs:
+        return _write(operator, args, kwargs, ["out"])
+    if args[0].is_complex():
+        return _read(operator, args, kwargs)
+    return operator(*[values_of(arg) if isinstance(arg, SourceView) else arg for arg in args], **kwargs)
 
 
 @_handles("detach", "alias")

@@ -22,7 +22,15 @@ from lightning_zero3.tensor.dispatch import dispatch
 from lightning_zero3.tensor.layout import is_dense
 from lightning_zero3.tensor.source import Cast, GradientBacking, Private, Source
 from lightning_zero3.tensor.tracing import Outline
-from lightning_zero3.tensor.view import SourceView, blank_like, extent_of, flat_in_order_of, is_whole, values_of
+from lightning_zero3.tensor.view import (
+    Geometry,
+    SourceView,
+    blank_like,
+    extent_of,
+    flat_in_order_of,
+    is_whole,
+    values_of,
+)
 from lightning_zero3.torch_private import compiler
 
 # The descriptors that are overridden here.
@@ -82,7 +90,7 @@ class ShardedTensor(Bindable, SourceView):
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return dispatch(operator, args, kwargs or {})
 
-    def zero3_like(self, geometry: Tensor, source: Source | None = None) -> "ShardedTensor":
+    def zero3_like(self, geometry: Tensor | Geometry, source: Source | None = None) -> "ShardedTensor":
         return wrap(source or self.zero3_source, geometry, self.device)
 
     # What `torch.compile` asks of a subclass. See Note [Compiling].
@@ -191,7 +199,7 @@ class ShardedTensor(Bindable, SourceView):
         return plain.requires_grad_(self.requires_grad)
 
 
-def wrap(source: Source, geometry: Tensor, device: torch.device) -> ShardedTensor:
+def wrap(source: Source, geometry: Tensor | Geometry, device: torch.device) -> ShardedTensor:
     """A tensor that shows `source` with the shape, strides, offset and dtype of `geometry`."""
     tensor = torch_private.make_wrapper(
         ShardedTensor, geometry.shape, geometry.stride(), geometry.storage_offset(), geometry.dtype, device

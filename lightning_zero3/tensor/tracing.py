@@ -73,7 +73,7 @@ class OnceCompiled:
         self.__func__ = method
 
     def __get__(self, view: SourceView | None, cls: type) -> Callable[..., Tensor]:
-        if view is None or "zero3_last_handle" in vars(view) or compiler.in_compiler() or is_traced(view):
+        if view is None or "zero3_last_handle" in vars(view) or compiler.in_dynamo() or is_traced(view):
             return MethodType(self.__func__, cls)
         raise AttributeError(self.__func__.__name__)
 

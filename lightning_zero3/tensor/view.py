@@ -1,7 +1,7 @@
 """The shape of a sharded tensor: a source, and a geometry that says which of its elements the tensor shows."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,9 +18,24 @@ class SourceView(Tensor):
 
     zero3_source: Source
 
-    def zero3_like(self, geometry: Tensor, source: Source | None = None) -> "SourceView":
+    def zero3_like(self, geometry: "Tensor | Geometry", source: Source | None = None) -> "SourceView":
         """A tensor on this device with the shape, strides, offset and dtype of `geometry`."""
         raise NotImplementedError
+
+
+class Geometry(NamedTuple):
+    """Stands in for a tensor of which only these are asked."""
+
+    shape: Sequence[int]
+    strides: Sequence[int]
+    offset: int
+    dtype: torch.dtype
+
+    def stride(self) -> Sequence[int]:
+        return self.strides
+
+    def storage_offset(self) -> int:
+        return self.offset
 
 
 def shown_in(flat: Tensor, view: Tensor) -> Tensor:

@@ -235,8 +235,8 @@ def warn_if_untested(version: str = torch.__version__) -> None:
     if tuple(map(int, version.split(".")[:2])) > NEWEST_TESTED:
         newest = ".".join(map(str, NEWEST_TESTED))
         warnings.warn(
-            f"lightning-zero3 is tested up to torch {newest}, and this is {version}. It uses private APIs of torch's: if "
-            f"a run fails inside it, upgrade lightning-zero3 or install torch {newest}.",
+            f"lightning-zero3 is tested up to torch {newest}, and this is {version}. It uses private APIs of torch's: "
+            f"if a run fails inside it, upgrade lightning-zero3 or install torch {newest}.",
             stacklevel=1,
         )
 

@@ -42,6 +42,11 @@ def in_compiler() -> bool:
     return torch._guards.CompileContext.try_get() is not None
 
 
+def in_dynamo() -> bool:
+    """As `in_compiler`, but not for `torch.export`, which newer versions of torch count as compiling."""
+    return in_compiler() and getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None) is not None
+
+
 def restart() -> NoReturn:
     """Make Dynamo trace the present frame again, from its start."""
     from torch._dynamo.exc import RestartAnalysis

@@ -67,7 +67,8 @@ def test_torchs_other_files_load(tmp_path, form):
         )
     finally:
         torch.serialization.set_crc32_options(True)
-    assert reading.load(tmp_path / "a", True)["state_dict"].tolist() == [0, 1, 2]
+    weights_only = form != "before zips" or torch.__version__ < "2.15"  # 2.16 itself refuses that form.
+    assert reading.load(tmp_path / "a", weights_only)["state_dict"].tolist() == [0, 1, 2]
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,8 @@ from tests.support.oracle import CROWDED, ON_DEVICE, WIDTH, Program, assert_matc
 from tests.support.ranks import DEVICE
 from tests.support.sharding import sharded
 
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+
 
 class ExportsEachEpoch(Program):
     def extend(self):
@@ -52,7 +54,7 @@ class Serves(Program):
 
 
 @pytest.mark.parametrize("size", [1, 2])
-@pytest.mark.parametrize("program", [ExportsEachEpoch, Branches, Serves])
+@pytest.mark.parametrize("program", [pytest.param(ExportsEachEpoch, marks=needs_torchscript), Branches, Serves])
 def test_program(ranks, size, program):
     assert_matches_ddp(ranks(size), program.main, CROWDED, ON_DEVICE)
 
@@ -63,6 +65,7 @@ def _fit_scripted():
     make_trainer({}).fit(model)
 
 
+@needs_torchscript
 def test_scripted_weights_are_refused(ranks):
     with pytest.raises(Exception, match=r"net\.0\.weight belongs to a TorchScript module"):
         ranks(1).run(_fit_scripted)
