@@ -14,6 +14,7 @@ from tests.support.ranks import DEVICE
 from tests.support.sharding import sharded
 
 needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+needs_new_cond = pytest.mark.skipif(torch.__version__ < "2.13", reason="its `cond` refuses tensor subclasses")
 
 
 class ExportsEachEpoch(Program):
@@ -54,7 +55,10 @@ class Serves(Program):
 
 
 @pytest.mark.parametrize("size", [1, 2])
-@pytest.mark.parametrize("program", [pytest.param(ExportsEachEpoch, marks=needs_torchscript), Branches, Serves])
+@pytest.mark.parametrize(
+    "program",
+    [pytest.param(ExportsEachEpoch, marks=needs_torchscript), pytest.param(Branches, marks=needs_new_cond), Serves],
+)
 def test_program(ranks, size, program):
     assert_matches_ddp(ranks(size), program.main, CROWDED, ON_DEVICE)
 
