@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch.plugins import MixedPrecision, TorchCheckpointIO
 
 from lightning_zero3.checkpoint import archive, files
+from lightning_zero3.checkpoint.writer.direct import DirectFile
 from lightning_zero3.tensor.sharded import on_host
 from tests.support.oracle import CROWDED, DDP, ON_DEVICE, STARVED, assert_same, make_trainer, observe
 from tests.support.ranks import DEVICE
@@ -146,3 +147,12 @@ def test_a_url_is_written_through_fsspec():
     with files.replacing("memory://folder/a.ckpt") as file:
         archive.Contents({"value": on_host(torch.ones(3), DEVICE, "value")}).write(file)
     assert torch.load(io.BytesIO(fsspec.filesystem("memory").cat("folder/a.ckpt")))["value"].tolist() == [1, 1, 1]
+
+
+def test_a_zip_can_end_past_four_gibibytes(tmp_path):
+    with (tmp_path / "a").open("xb", buffering=0) as opened, DirectFile(opened.fileno()) as file:
+        file._position = 5 << 30  # As if earlier records had filled what stays a hole.
+        archive.Contents({"last": torch.arange(5)}).write(file)
+        file.finish()
+    with zipfile.ZipFile(tmp_path / "a") as written:
+        assert written.testzip() is None and written.read("archive/data/0") == torch.arange(5).numpy().tobytes()

@@ -34,6 +34,10 @@ class DirectFile(io.RawIOBase):
     def tell(self) -> int:
         return self._position
 
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        """`zipfile` tries it. Python 3.12's own refusal is an `OverflowError` from 2 GiB on."""
+        raise io.UnsupportedOperation("seek")
+
     def write(self, data: Any) -> int:
         """Copy `data` into the buffers. It blocks only while all of them are waiting for the disk."""
         rest = whole = np.frombuffer(data, np.uint8)  # numpy copies without the interpreter's lock.
