@@ -44,9 +44,10 @@ _ATTENTION_SHARE = 0.5  # Of the matmul rate: causal attention ran at 320 TFLOP/
 # 6.7B, whose forward runs twice.
 _FORWARD_MOVES, _BACKWARD_MOVES = 6.0, 8.5
 _LOSS_MOVES = 2.0  # By count: six passes over fp32 logits, of which the loss keeps three.
-# Python's seconds for each parameter tensor. The 1.1B step at 4,096 tokens, which Python bounds, took 0.149 s for 201
-# tensors on a fast host and 0.196 s on a slow one. These add up to the middle, in about their proportions.
+# Python's seconds for each sharded tensor. With all 201 sharded on the GPU, the 1.1B step at 4,096 tokens took
+# 0.149 s on a fast host and 0.196 s on a slow one. These add up to the middle, in about their proportions.
 _FORWARD_PYTHON_S, _BACKWARD_PYTHON_S, _LAUNCH_PYTHON_S = 0.26e-3, 0.44e-3, 0.15e-3
+_RESIDENT_PYTHON_SHARE = 0.5  # For a resident one, at most: with those, compute bounds that step.
 # More for one that is offloaded, in each pass and in its update. With all on the host, that step took 0.26 to 0.29 s
 # when it had no update to wait for.
 _OFFLOAD_PYTHON_S = 0.2e-3
@@ -96,15 +97,17 @@ def timing_of(shape: Shape, training: Training, hardware: Hardware, memory: Memo
 
     # An adapter puts two matrices beside each frozen one.
     adapters = 2 * shape.layers * len(shape.layer_matrices) * (training.trainable < 1)
-    tensors, trained = len(shape.numels) + adapters, adapters or len(shape.numels)
+    trained = adapters or len(shape.numels)
     fetched_share = min(memory.fetched_bytes / (shape.numel * training.read_dtype(True).itemsize), 1)
     fetches_s = len(shape.numels) * fetched_share * _OFFLOAD_PYTHON_S
+    python_share = 1 - (1 - _RESIDENT_PYTHON_SHARE) * (1 - fetched_share)
+    tensors, launches = (len(shape.numels) + adapters) * python_share, trained * python_share
     recomputing_s = tensors * _FORWARD_PYTHON_S * training.checkpointing
     forward_s, backward_s = _compute_seconds(shape, training, clock, matmul, copy)
     taking_s = clock(memory.trained_numel * (2 * training.dtype.itemsize + costs[Role.GRADIENTS]), copy)
     forward = {"compute": forward_s, "Python": tensors * _FORWARD_PYTHON_S + fetches_s}
     backward = {"compute": backward_s + taking_s, "Python": tensors * _BACKWARD_PYTHON_S + recomputing_s + fetches_s}
-    launch = {"compute": clock(resident_numel * update_bytes, copy), "Python": trained * _LAUNCH_PYTHON_S}
+    launch = {"compute": clock(resident_numel * update_bytes, copy), "Python": launches * _LAUNCH_PYTHON_S}
     fetching, offloading = _traffic_seconds(training, hardware, memory, clock)
 
     def phase(parts: Mapping[str, float], times: int = 1) -> Phase:
