@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -23,40 +23,45 @@ _SAMPLE_NUMEL = 8
 _RELATIVE_TOLERANCE, _ABSOLUTE_TOLERANCE = 2**-7, 2**-24
 
 
-class FirstValues:
-    """Tells whether a parameter still has the values that it had when this was made. Each rank watches its own part."""
+class FirstValues(NamedTuple):
+    """What tells whether a parameter still has the values that it had at set-up."""
 
-    def __init__(self, parameter: Tensor) -> None:
-        self._part, self._shape = _own_part(parameter), parameter.shape
-        self._version, self._fingerprint = _version(parameter), fingerprint(_values(parameter, self._part))
+    shape: tuple[int, ...]
+    version: object
+    fingerprints: dict[Span, int]  # Of each rank's part.
 
     def are_in(self, parameter: Tensor) -> bool:
-        if self._version is not None and self._version == _version(parameter):
+        """One rank may ask alone, as when it saves after it has failed."""
+        if self.version is not None and self.version == _version(parameter):
             return True
-        return parameter.shape == self._shape and fingerprint(_values(parameter, self._part)) == self._fingerprint
+        return parameter.shape == self.shape and all(
+            fingerprint(_values(parameter, part)) == first for part, first in self.fingerprints.items()
+        )
+
+
+def first_values(parameters: Mapping[str, Tensor], exchange: Exchange) -> dict[str, FirstValues]:
+    """Collective."""
+    own = {name: (part := _own_part(p), fingerprint(_values(p, part))) for name, p in parameters.items()}
+    everyones = exchange("the hashing of the first weights", own)
+    return {
+        name: FirstValues(p.shape, _version(p), dict([*(each[name] for each in everyones if name in each), own[name]]))
+        for name, p in parameters.items()
+    }
 
 
 def leave_out(
-    checkpoint: dict[str, Any],
-    module: nn.Module,
-    trained: Collection[str],
-    at_first: Mapping[str, FirstValues],
-    exchange: Exchange,
+    checkpoint: dict[str, Any], module: nn.Module, trained: Collection[str], at_first: Mapping[str, FirstValues]
 ) -> dict[str, Any]:
-    """Replace each frozen weight in the checkpoint by a note of its shape and a few of its values. Collective.
+    """Replace each frozen weight in the checkpoint by a note of its shape and a few of its values.
 
     A weight stays if it was `trained` earlier, or has changed in any other way, as a moving average does.
     """
     weights, notes = copy(checkpoint.get("state_dict", {})), {}
-    parameters = dict(module.named_parameters(remove_duplicate=False))
-    candidates = (name for name in at_first if name in parameters and name in weights and name not in trained)
-    own = {
-        name for name in candidates if not parameters[name].requires_grad and at_first[name].are_in(parameters[name])
-    }
-    unchanged = set.intersection(*exchange("the look for changes to frozen weights", own))
-    for name in filter(unchanged.__contains__, parameters):
-        notes[name] = {"shape": list(parameters[name].shape), "sample": _sample(parameters[name])}
-        del weights[name]
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        is_frozen = not parameter.requires_grad and name not in trained
+        if is_frozen and name in weights and name in at_first and at_first[name].are_in(parameter):
+            notes[name] = {"shape": list(parameter.shape), "sample": _sample(parameter)}
+            del weights[name]
     if not notes:
         return checkpoint
     if extension.UNAVERAGED in checkpoint:
@@ -130,11 +135,9 @@ def _own_part(parameter: Tensor) -> Span:
 
 def _version(parameter: Tensor) -> tuple[int, object] | None:
     """Return what stays equal while a parameter is not written, or None if its writes are not seen."""
-    if (bound := binding_of(parameter)) is None or bound.slot.chunk.weight.is_exposed:
+    if (bound := binding_of(parameter)) is None or bound.backing.own_copy is not None:
         return None
-    if bound.backing.own_copy is not None:
-        return None
-    return bound.slot.number, bound.slot.chunk.weight.version
+    return None if (weight := bound.slot.chunk.weight).is_exposed else (bound.slot.number, weight.version)
 
 
 def _values(parameter: Tensor, part: Span) -> Tensor:

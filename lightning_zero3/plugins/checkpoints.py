@@ -29,9 +29,9 @@ class Checkpoints:
 
     def note_first_values(self) -> None:
         if self._excludes_frozen:
-            for name, parameter in self._module.named_parameters(remove_duplicate=False):
-                if name not in self._first_values:
-                    self._first_values[name] = frozen.FirstValues(parameter)
+            parameters = self._module.named_parameters(remove_duplicate=False)
+            new = {name: parameter for name, parameter in parameters if name not in self._first_values}
+            self._first_values |= frozen.first_values(new, self.files.exchange)
 
     def note_what_is_trained(self) -> None:
         if self._excludes_frozen:
@@ -42,9 +42,7 @@ class Checkpoints:
         if "optimizer_states" in checkpoint:  # Masters are training state.
             checkpoint = extension.adding(checkpoint, "masters", dict(self._engine.masters()))
         if self._excludes_frozen:
-            checkpoint = frozen.leave_out(
-                checkpoint, self._module, self._trained, self._first_values, self.files.exchange
-            )
+            checkpoint = frozen.leave_out(checkpoint, self._module, self._trained, self._first_values)
         self.files.save(checkpoint, path, storage_options)
 
     def load(self, path: str | Path, weights_only: bool | None) -> dict[str, Any]:

@@ -237,6 +237,10 @@ class InStore(Backing):
 
     store: ShardStore
 
+    @property
+    def outlives_its_run(self) -> bool:
+        return self.store.closed
+
     def await_all_ranks(self, what: str) -> None:
         if not self.store.closed:
             self.store.world.exchange(what)

@@ -84,7 +84,7 @@ class _Home:
 
 
 def storage_of(source: Source, dtype: torch.dtype, device: torch.device) -> torch.UntypedStorage:
-    """Return memory with the source's values. It lasts while it is referred to, and until `release_copies`."""
+    """Return memory with the source's values. It lasts while it is referred to, and in a run until `release_copies`."""
     if (memory := source.backing.own_memory(dtype, device)) is not None:
         return storage_for(memory)
     home = _homes.setdefault(source, defaultdict(_Home))[dtype, device]
@@ -95,7 +95,8 @@ def storage_of(source: Source, dtype: torch.dtype, device: torch.device) -> torc
         if home.changes != source.changes or not source.backing.copies_lazily:
             copy.copy_(source.backing.read(dtype, device))
             home.changes = source.changes
-    _keep(home, copy)
+    if not source.backing.outlives_its_run:
+        _keep(home, copy)
     return storage
 
 

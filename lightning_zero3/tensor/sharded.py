@@ -146,7 +146,10 @@ class ShardedTensor(Bindable, SourceView):
                 f"The optimizer asked for the address of {source.name}, which is sharded: what its kernel wrote "
                 "there would be lost. Use an optimizer made of torch operators; `torch.optim.AdamW` runs fused."
             )
-        return pointers.storage_of(source, self.dtype, self.device)
+        storage = pointers.storage_of(source, self.dtype, self.device)
+        if source.backing.outlives_its_run:  # No pass will come to release the copy, so it ends with this tensor.
+            vars(self)["zero3_storage"] = storage
+        return storage
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self._copy().requires_grad_(self.requires_grad).numpy(force=force)

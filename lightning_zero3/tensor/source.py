@@ -26,6 +26,10 @@ class Backing(ABC):
     def read(self, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Return the flat values. They may be shared with a cache, so they must not be written."""
 
+    @property
+    def outlives_its_run(self) -> bool:
+        return False
+
     def write(self, values: Tensor) -> bool:
         """Store flat values, or return False if this backing does not take writes."""
         return False

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import EMAWeightAveraging
+from lightning.pytorch.callbacks import EMAWeightAveraging, OnExceptionCheckpoint
 
 from lightning_zero3 import Zero3Strategy
 from lightning_zero3.checkpoint import reading
@@ -129,6 +129,22 @@ def test_any_edit_of_a_frozen_weight_is_saved(ranks, tmp_path, edit, size, optio
     ranks(size).run(save_after_an_edit, edit, options, afterwards, path := tmp_path / "a.ckpt")
     saved = [name for name in torch.load(path)["state_dict"] if name.startswith("tables")]
     assert saved == ["tables.1.weight"] * (edit != "none")
+
+
+def fail_alone(folder):
+    class Fails(Program):
+        def on_train_start(self):
+            self.net[0].requires_grad_(False)
+
+        def on_after_backward(self):
+            assert (self.global_step, self.global_rank) != (2, 0)
+
+    make_trainer(EXCLUDING, [OnExceptionCheckpoint(folder)]).fit(Fails())
+
+
+def test_rank_0_saves_after_it_has_failed_alone(ranks, tmp_path):
+    ranks(2).outcomes(fail_alone, tmp_path)
+    assert list(torch.load(tmp_path / "on_exception.ckpt")["state_dict"]) == ["net.2.weight", "net.2.bias"]
 
 
 def resume_with_an_average(trainer):

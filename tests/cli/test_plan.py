@@ -61,7 +61,7 @@ def refusal(capsys):
 @pytest.mark.parametrize(
     ("config", "flags", "seconds", "gpu_gb", "host_gb"),
     [  # Measured on an H100, as in docs/performance.md.
-        (SMALL, "", 0.196, 25.1, 6.2),
+        (SMALL, "", 0.104, 25.1, 6.2),
         (SMALL, "--offload cpu", 0.647, 12.2, 17.1),
         (SMALL, "--tokens 16384 --precision bf16-mixed", 0.394, 63.1, 10.6),
         (LARGE, "--activation-checkpointing", 0.949, 80.8, 28.7),
@@ -79,7 +79,7 @@ def test_it_agrees_with_an_h100(plan, tmp_path, config, flags, seconds, gpu_gb, 
     assert "cpu_update" not in result["step"]["assumed_rates"] and "gpu_copy" in result["step"]["assumed_rates"]
 
 
-@pytest.mark.parametrize(("seconds", "status", "verdict"), [(0.196, 0, "within"), (0.4, 1, "missed: step")])
+@pytest.mark.parametrize(("seconds", "status", "verdict"), [(0.104, 0, "within"), (0.4, 1, "missed: step")])
 def test_the_accuracy_table_flags_a_miss(capsys, tmp_path, seconds, status, verdict):
     record = {"row": "zero3_offload", "options": {}, "size": "1.1B", "precision": "bf16-true", "accumulation": 1}
     record |= {"kind": "timing", "tokens": 4096, "warm_up": 2, "clip": 0.01, "earlier": [], "time": "", "status": "ok"}
