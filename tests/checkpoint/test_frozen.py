@@ -139,7 +139,9 @@ def fail_alone(folder):
         def on_after_backward(self):
             assert (self.global_step, self.global_rank) != (2, 0)
 
-    make_trainer(EXCLUDING, [OnExceptionCheckpoint(folder)]).fit(Fails())
+    make_trainer(EXCLUDING, [OnExceptionCheckpoint(folder)], enable_checkpointing=True, default_root_dir=folder).fit(
+        Fails()
+    )
 
 
 def test_rank_0_saves_after_it_has_failed_alone(ranks, tmp_path):

@@ -16,7 +16,8 @@ from torch import nn
 
 from lightning_zero3.distributed.world import World
 from lightning_zero3.ops.native import NativeKernels
-from tests.support.oracle import DDP, OFFLOADED, STARVED, WIDTH, Program, assert_same, make_trainer, observe
+from lightning_zero3.shards.reader import ShardReader
+from tests.support.oracle import DDP, OFFLOADED, ON_DEVICE, STARVED, WIDTH, Program, assert_same, make_trainer, observe
 from tests.support.ranks import DEVICE
 
 
@@ -313,3 +314,17 @@ def test_a_save_on_exception_does_not_keep_the_other_rank_waiting(ranks, tmp_pat
     settings = {"callbacks": [OnExceptionCheckpoint(tmp_path)], "enable_checkpointing": True}
     first, second = failures(ranks(2), FailsAlone, OFFLOADED, default_root_dir=tmp_path, **settings)
     assert "ZeroDivisionError" in first and "came to" in second and (tmp_path / "on_exception.ckpt").exists()
+
+
+class FailsToServe(Program):
+    def on_train_start(self):
+        if self.global_rank == 1:
+            error = torch.OutOfMemoryError("the real cause")
+            patch.object(ShardReader, "serve", side_effect=error).start()  # This process is not used again.
+            time.sleep(4)
+        else:
+            self.net[0].weight.sum()
+
+
+def test_a_read_servers_failure_is_reported(ranks):
+    assert all("the real cause" in failure for failure in failures(ranks(2), FailsToServe, ON_DEVICE))
