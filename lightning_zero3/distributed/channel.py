@@ -183,6 +183,7 @@ class ControlChannel:
         return results
 
     def _tell_all(self, what: str, value: object, wake: bool = False) -> tuple[Sequence[str], Sequence[Any]]:
+        self._watchdog.check_threads()  # A read server that has failed leaves the channel out of step.
         self._exchanges += 1
         if self._watchdog.node_status:
             self._watchdog.node_status.count_exchange()

@@ -37,8 +37,7 @@ class Watchdog:
         deadline = time.monotonic() + self._timeout_s
         with torch_private.profiler_range(f"zero3::wait for {what}"), waiting_for(Cause.RANKS):
             while not done(_CHECK_INTERVAL_S):
-                if self._threads_failure is not None:
-                    raise self._threads_failure
+                self.check_threads()
                 if (failure := self._failure_elsewhere()) and not done(0.001):
                     raise RuntimeError(f"Rank {self._rank} was waiting for {what}, but {failure}")
                 if time.monotonic() > deadline:
@@ -84,6 +83,10 @@ class Watchdog:
         if self.failure_key is not None and self._threads_failure is None:
             self._threads_failure = error
             self.post_failure(error)
+
+    def check_threads(self) -> None:
+        if self._threads_failure is not None:
+            raise self._threads_failure
 
     def _failure_elsewhere(self) -> str | None:
         failure = self.node_status.failure() if self.node_status else None

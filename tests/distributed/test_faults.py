@@ -322,6 +322,7 @@ class FailsToServe(Program):
             error = torch.OutOfMemoryError("the real cause")
             patch.object(ShardReader, "serve", side_effect=error).start()  # This process is not used again.
             time.sleep(4)
+            self.trainer.strategy.barrier()
         else:
             self.net[0].weight.sum()
 
