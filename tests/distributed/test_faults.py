@@ -328,4 +328,4 @@ class FailsToServe(Program):
 
 
 def test_a_read_servers_failure_is_reported(ranks):
-    assert all("the real cause" in failure for failure in failures(ranks(2), FailsToServe, ON_DEVICE))
+    assert all("the real cause" in failure for failure in failures(ranks(2), FailsToServe, STARVED | ON_DEVICE))
