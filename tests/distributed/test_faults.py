@@ -328,4 +328,6 @@ class FailsToServe(Program):
 
 
 def test_a_read_servers_failure_is_reported(ranks):
-    assert all("the real cause" in failure for failure in failures(ranks(2), FailsToServe, STARVED | ON_DEVICE))
+    assert all(
+        "the real cause" in failure for failure in failures(ranks(2), FailsToServe, ON_DEVICE, num_sanity_val_steps=0)
+    )
