@@ -64,6 +64,8 @@ class Residency:
         `sentinels` keeps a few chunks sharded, whose reads start prefetches and let the planner look at memory.
         Under autocast a resident weight is fp32, and torch keeps its 16-bit cast until backward: `room_for_casts`.
         """
+        if self._store.has_other_readers:  # One may be inside an operator on a parameter whose class would change.
+            return
         if self._passes or self._settled_for == (self._store.allocator.changes, sentinels, room_for_casts):
             return
         elsewhere = {buffer.placement_group for buffer in self._store.buffers() if buffer.tier is not Tier.DEVICE}

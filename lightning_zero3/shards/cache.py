@@ -68,6 +68,7 @@ class DeviceCache:
     def read(self, buffer: FlatBuffer, span: Span) -> Tensor:
         """Return `span` of a buffer, on the device. It must not be written."""
         if threading.get_ident() != self._thread and not torch_private.in_backward():
+            self._store.has_other_readers = True
             # It may read in the middle of an update, as it would under DDP, so what it gets must not be kept.
             return self._store.reader.fetch(buffer, span, self._store.device).wait()
         self._seen[buffer] = None

@@ -54,7 +54,7 @@ class ShardStore:
         if world.size > 1:
             world.channel.start_read_server(partial(use_own_stream, device))
         self.closed = False  # Once closed, no buffer changes again, so any rank may read at any time.
-        self.steady = Steady()
+        self.steady, self.has_other_readers = Steady(), False  # Threads of the user's.
         self.on_change: Callable[[FlatBuffer], None] = lambda buffer: None
         self._numbers = count()  # Buffers are made in the same order on every rank.
         self._warned_of_differing_write = False

@@ -40,6 +40,7 @@ class Serves(Program):
     def on_train_start(self):
         self.interval, self.stop, self.pool = sys.getswitchinterval(), threading.Event(), ThreadPoolExecutor(2)
         sys.setswitchinterval(1e-5)
+        self.pool.submit(self.net, torch.ones(1, WIDTH, device=self.device)).result()
         self.served = [self.pool.submit(self.serve) for _ in range(2)]
 
     @torch.no_grad()
