@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from lightning_zero3 import torch_private
-from lightning_zero3.gradients.mirrors import Mirrors
+from lightning_zero3.gradients.mirrors import SumMirrors
 from lightning_zero3.ops.kernels import Kernels
 from lightning_zero3.ops.master import master_dtype
 from lightning_zero3.ops.reference import norm
@@ -66,7 +66,7 @@ class Accumulators:
         self._in_transit: deque[tuple[int, Transfer | Future[None]]] = deque()
         self._staged: deque[tuple[int, Future[None]]] = deque()  # Additions whose gradients have left the device.
         self._device_is_adding = False
-        self.mirrors = Mirrors(store, self._announce)
+        self.mirrors = SumMirrors(store, self._announce)
         self.has_added_on_host = False  # Since someone last reset this.
         self.buffers: dict[Chunk, FlatBuffer] = {}
         self.sums: dict[Slot, Sum] = {}
@@ -99,6 +99,7 @@ class Accumulators:
         """The chunk's buffer, made or widened to hold `dtype`. Collective."""
         old = self.buffers.get(chunk)
         if old is None or old.dtype.itemsize < dtype.itemsize:
+            self.store.drop_mirrors([] if old is None else [old])
             self.buffers[chunk] = self.store.allocate(
                 chunk.name, chunk.layout, dtype, Role.GRADIENTS, chunk.placement_group
             )
@@ -126,7 +127,7 @@ class Accumulators:
             else:
                 self._add_on_host(slot, gradient)
             self.mirrors.note_addition(chunk, buffer)
-        if chunk not in self.mirrors:
+        if buffer.mirror is None:
             self._announce(chunk)
         self.make_room()
 
@@ -136,7 +137,7 @@ class Accumulators:
         buffer = self.reserve(chunk, self.sum_dtype(chunk) if earlier else chunk.dtype)
         are_alike = len(earlier) in (0, len(gradients)) and not any(total.is_pending for total in earlier)
         are_small = all(each.numel() < _FUSED_ADD_NUMEL and each.dtype == chunk.dtype for each in gradients.values())
-        if not (are_alike and are_small) or buffer.tier is not Tier.DEVICE or chunk in self.mirrors:
+        if not (are_alike and are_small) or buffer.tier is not Tier.DEVICE or buffer.mirror is not None:
             for slot, gradient in gradients.items():
                 self.add(slot, gradient)
             return
@@ -241,7 +242,7 @@ class Accumulators:
     def write(self, name: str, slot: Slot, values: Tensor) -> None:
         self.drain()
         buffer = self.reserve(slot.chunk, slot.chunk.dtype if slot.chunk.dtype == self._narrow_dtype else values.dtype)
-        self.mirrors.invalidate(slot.chunk)
+        self.mirrors.invalidate(buffer)
         self.store.write(name, [buffer], slot.span, values)
         self.sums[slot] = Sum(_norm_of(buffer.shard[buffer.piece(slot.span)[0].slice]))
 
@@ -319,7 +320,6 @@ class Accumulators:
             for slot in list(self.sums):
                 self.clear(slot)
             self.buffers.clear()
-            self.mirrors.drop_all()
         self._worker.close(wait=together)
 
     @property

@@ -1,9 +1,10 @@
-"""Host copies of the gradient sums that are on the device while their optimizer state is not.
+"""Keeps up the host's mirrors of the gradient sums that are on the device while their optimizer state is not.
 
 With accumulation, a sum is touched in every batch and state once a step, so sums get the device first. The CPU then
 needs each such sum once a step. It is copied during the last backward, which is guessed from the step before.
 """
 
+import weakref
 from collections import Counter
 from collections.abc import Callable
 
@@ -11,65 +12,41 @@ from lightning_zero3.shards.chunk import Chunk
 from lightning_zero3.shards.flat_buffer import FlatBuffer
 from lightning_zero3.shards.store import ShardStore
 from lightning_zero3.storage.streams import Transfer
-from lightning_zero3.storage.tiers import Tier
 
 
-class Mirrors:
+class SumMirrors:
     def __init__(self, store: ShardStore, announce: Callable[[Chunk], None]) -> None:
         """`announce` is called as a mirror is overwritten."""
         self._store, self._announce = store, announce
-        self._buffers: dict[Chunk, FlatBuffer] = {}
-        self._current: dict[Chunk, Transfer] = {}  # The copies that no change to the sum has followed.
-        self._additions, self._last_additions = Counter[Chunk](), Counter[Chunk]()
-
-    def __contains__(self, chunk: Chunk) -> bool:
-        return chunk in self._buffers
-
-    @property
-    def nbytes(self) -> int:
-        return sum(mirror.nbytes for mirror in self._buffers.values())
+        # By mirror, the copies that no change to the sum has followed.
+        self._current: weakref.WeakKeyDictionary[FlatBuffer, Transfer] = weakref.WeakKeyDictionary()
+        self._additions, self._last_additions = Counter[int](), Counter[int]()  # By the chunk's index.
 
     def note_addition(self, chunk: Chunk, total: FlatBuffer) -> None:
-        self.invalidate(chunk)
-        self._additions[chunk] += 1
-        if self._additions[chunk] == self._last_additions[chunk] and self._fits(chunk, total):
-            self._copy(chunk, total)
+        self.invalidate(total)
+        self._additions[chunk.index] += 1
+        if total.mirror is not None and self._additions[chunk.index] == self._last_additions[chunk.index]:
+            self._copy(chunk, total, total.mirror)
 
-    def invalidate(self, chunk: Chunk) -> None:
-        self._current.pop(chunk, None)
+    def invalidate(self, total: FlatBuffer) -> None:
+        if total.mirror is not None:
+            self._current.pop(total.mirror, None)
 
     def for_update(self, chunk: Chunk, total: FlatBuffer, wanted: bool) -> FlatBuffer:
         """Return what a chunk's update should read: a mirror if one is `wanted` and the host has room, else `total`.
 
         The device must be idle.
         """
-        self._last_additions[chunk] = self._additions.pop(chunk, 0)
-        if not wanted or not self._fits(chunk, total):
-            self.drop(chunk)
-            if not wanted or total.tier is not Tier.DEVICE or (mirror := self._store.allocate_staging(total)) is None:
-                return total
-            self._buffers[chunk] = mirror
-        if chunk not in self._current:
-            self._copy(chunk, total)
-            self._store.streams.drain("an update reads a gradient's copy")
-        self.invalidate(chunk)
-        return self._buffers[chunk]
+        self._last_additions[chunk.index] = self._additions.pop(chunk.index, 0)
+        if (mirror := self._store.mirror(total, wanted)) is None:
+            return total
+        if mirror not in self._current:
+            self._copy(chunk, total, mirror)
+            self._store.streams.drain("an update reads a gradient's mirror")
+        self.invalidate(total)
+        return mirror
 
-    def drop(self, chunk: Chunk) -> None:
-        if chunk in self._buffers:
-            self._store.reader.wait(self._buffers[chunk])
-            self._store.streams.drain("a gradient's copy is freed")
-            self.invalidate(chunk)
-            del self._buffers[chunk]
-
-    def drop_all(self) -> None:
-        for chunk in list(self._buffers):
-            self.drop(chunk)
-
-    def _fits(self, chunk: Chunk, total: FlatBuffer) -> bool:
-        return chunk in self._buffers and total.tier is Tier.DEVICE and self._buffers[chunk].dtype == total.dtype
-
-    def _copy(self, chunk: Chunk, total: FlatBuffer) -> None:
+    def _copy(self, chunk: Chunk, total: FlatBuffer, mirror: FlatBuffer) -> None:
         self._announce(chunk)
-        self._store.reader.wait(mirror := self._buffers[chunk])
-        self._current[chunk] = self._store.streams.offload(mirror.memory, total.memory)
+        self._store.reader.wait(mirror)
+        self._current[mirror] = self._store.streams.offload(mirror.memory, total.memory)

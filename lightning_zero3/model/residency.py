@@ -2,8 +2,9 @@
 
 Note [Residency]
 Nothing tells us when a resident parameter is read, so its memory must stay where it is and be up to date at all
-times. A chunk is exposed only at the start of a batch, and only if it is updated on the compute stream. It is
-withdrawn before it moves, which is possible only while no view or graph refers to its parameters.
+times. A chunk is exposed only at the start of a batch, and only if it is updated on the compute stream or the step
+waits for its update. It is withdrawn before it moves, which is possible only while no view or graph refers to its
+parameters.
 """
 
 import weakref
@@ -58,26 +59,30 @@ class Residency:
         finally:
             self._passes -= 1
 
-    def expose(self, sentinels: bool, room_for_casts: bool) -> None:
+    def expose(self, sentinels: bool, room_for_casts: bool, step_may_wait: bool) -> None:
         """Make resident whatever can be. Call it before a batch.
 
         `sentinels` keeps a few chunks sharded, whose reads start prefetches and let the planner look at memory.
         Under autocast a resident weight is fp32, and torch keeps its 16-bit cast until backward: `room_for_casts`.
+        `step_may_wait` adds the weights whose state is offloaded.
         """
         if self._store.has_other_readers:  # One may be inside an operator on a parameter whose class would change.
             return
-        if self._passes or self._settled_for == (self._store.allocator.changes, sentinels, room_for_casts):
+        settings = sentinels, room_for_casts, step_may_wait
+        if self._passes or self._settled_for == (self._store.allocator.changes, settings):
             return
         elsewhere = {buffer.placement_group for buffer in self._store.buffers() if buffer.tier is not Tier.DEVICE}
         state_is_offloaded = self._store.allocator.tiers[Role.STATE] in (Tier.HOST, Tier.DISK)
         settled = True
         for buffer, members in self._members.items():
             chunk = members[0].slot.chunk
-            wanted = not (
-                chunk.placement_group in elsewhere
+            is_split = chunk.placement_group in elsewhere or (
+                state_is_offloaded and any(item.parameter.requires_grad for item in members)
+            )
+            wanted = buffer.tier is Tier.DEVICE and not (
+                (is_split and (chunk.is_cast or not step_may_wait))
                 or (sentinels and chunk.index % _SENTINEL_EVERY == 0)
                 or (chunk.is_cast and not room_for_casts)
-                or (state_is_offloaded and any(item.parameter.requires_grad for item in members))
                 or any(tracing.was_compiled(item.parameter) for item in members)  # It would be compiled again.
             )
             if any(contents.is_hidden for _, contents in self._resident(buffer)):
@@ -88,7 +93,7 @@ class Residency:
                 settled &= self.release(buffer)
                 if buffer.tier is not Tier.DEVICE:
                     chunk.store_for_fetching()
-        self._settled_for = (self._store.allocator.changes, sentinels, room_for_casts) if settled else None
+        self._settled_for = (self._store.allocator.changes, settings) if settled else None
 
     def withdraw(self) -> None:
         """Make sharded whatever can be, so that it is free to move. Call it before a batch."""
@@ -140,7 +145,7 @@ class Residency:
                     )
 
     def await_updates(self) -> None:
-        """Call after a step. Only a chunk whose state has just left the device has an update to wait for."""
+        """Call after a step. Only a chunk whose state is not on the device has an update to wait for."""
         for buffer in self._members:
             if buffer.is_exposed:
                 self._store.reader.wait(buffer)

@@ -96,6 +96,7 @@ class ShardedModel:
         check_parameters(self.module, new, self._world, self._store.device)
         plans, allocator = plan_chunks(new, self._chunk_bytes, self._world.size, self._autocast), self._store.allocator
         nbytes = sum(allocator.footprint(plan.layout, plan.itemsize, Role.WEIGHTS) for plan in plans)
+        self._store.drop_mirrors()
         allocator.require(Role.WEIGHTS, Counter({Role.WEIGHTS: nbytes}))
         aliases = find_aliases(self.module, new, self._store.device)
         self._cache.expect([self._shard_chunk(plan).weight for plan in plans])
@@ -152,7 +153,6 @@ class ShardedModel:
             self._cache.forget(chunk.weight for chunk in emptied)
             for chunk in emptied:
                 self._hooks.accumulators.buffers.pop(chunk, None)
-                self._hooks.accumulators.mirrors.drop(chunk)
 
     def _shard_chunk(self, plan: ChunkPlan) -> Chunk:
         members, layout, name = plan.parameters, plan.layout, next(iter(plan.parameters))

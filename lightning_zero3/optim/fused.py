@@ -81,14 +81,16 @@ class FusedStep:
         with self._planner.step(promises := self._promises(groups, members)):
             grouped = [(groups[number], bound) for number, bound in members]
             own_rules = with_trust(self._accumulators, self._routes.kernels, self._state, grouped)
-            for chunk in self._in_order(by_chunk, position):
-                update = self._plan_update(chunk, by_chunk[chunk], groups, own_rules)
-                if self._store.world.size == 1:  # A mirror must not take the room of buffers that are yet to be made.
-                    wanted = not promises and self._routes.runs_on_cpu(update)
-                    update.gradient = self._accumulators.mirrors.for_update(chunk, update.gradient, wanted)
-                if chunk.index in late:
-                    self._late.split(update)
-                self._routes.submit(update)
+            try:
+                for chunk in self._in_order(by_chunk, position):
+                    update = self._plan_update(chunk, by_chunk[chunk], groups, own_rules)
+                    if self._store.world.size == 1:  # A mirror must not take the room of buffers yet to be made.
+                        self._use_mirrors(update, wanted=not promises and self._routes.runs_on_cpu(update))
+                    if chunk.index in late:
+                        self._late.split(update)
+                    self._routes.submit(update)
+            finally:
+                self._routes.flush()
             self._late.submit(list(late))
         # Backward through a graph from before the step must fail, as it does in torch.
         torch.autograd.graph.increment_version([bound.parameter for _, bound in members])
@@ -163,10 +165,18 @@ class FusedStep:
         ordered = sorted(chunks, key=lambda chunk: (position.get(chunk.index, len(position)), chunk.index))
         if self._store.world.size > 1:
             return ordered
-        buffers = self._accumulators.buffers
-        resident = dict.fromkeys(chunk for chunk in ordered if chunk.weight.tier is buffers[chunk].tier is Tier.DEVICE)
+        resident = dict.fromkeys(filter(self._is_on_device, ordered))
         offloaded = [chunk for chunk in ordered if chunk not in resident]
         return [*offloaded[:_HEAD_START_CHUNKS], *resident, *offloaded[_HEAD_START_CHUNKS:]]
+
+    def _is_on_device(self, chunk: Chunk) -> bool:
+        buffers = chunk.weight, self._accumulators.buffers[chunk], *self._state.buffers(chunk).values()
+        return all(buffer.tier is Tier.DEVICE for buffer in buffers)
+
+    def _use_mirrors(self, update: Update, wanted: bool) -> None:
+        """Have an update find its gradient and weight in the host's memory, if they are on the device."""
+        update.gradient = self._accumulators.mirrors.for_update(update.chunk, update.gradient, wanted)
+        update.master[0] = self._store.mirror(update.chunk.weight, wanted) or update.chunk.weight
 
     def _plan_update(
         self, chunk: Chunk, members: Sequence[Member], groups: dict[int, Group], own_rules: dict[Slot, Group]
@@ -187,7 +197,7 @@ class FusedStep:
             runs.append(Piece(span, state, step))
         gradient = self._accumulators.buffers[chunk]
         pieces = [Piece(own, state, step) for span, state, step in runs if (own := gradient.piece(span)[0]).numel]
-        return Update(chunk, gradient, list(buffers.values()), pieces)
+        return Update(chunk, gradient, chunk.buffers, list(buffers.values()), pieces)
 
 
 def _lists_twice(parameters: Sequence[torch.Tensor]) -> bool:

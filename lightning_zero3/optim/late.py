@@ -38,7 +38,7 @@ class LateState:
             return []
         chosen, busy_until, rate = [], self._routes.finished_at, self.rate if self.rate.numel else cpu
         for chunk, deadline in needed_at.items():
-            if chunk.weight.tier is Tier.HOST:
+            if (chunk.weight.mirror or chunk.weight).tier is Tier.HOST:
                 done_at = busy_until + CAUTION * chunk.layout.shard_numel / rate.per_second
                 if done_at <= deadline:
                     chosen.append(chunk.index)

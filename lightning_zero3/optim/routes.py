@@ -23,6 +23,7 @@ from lightning_zero3.storage.waits import Cause
 class Routes:
     def __init__(self, store: ShardStore, kernels: Kernels, streamer: TileStreamer, route: Route) -> None:
         self._store, self.kernels, self._streamer, self._route = store, kernels, streamer, route
+        self._await_upload: Callable[[], object] | None = None  # Queues the wait for the latest mirror's way back.
         self.cpu_rate = Rate()
         self.finished_at = 0.0  # When the latest queued update ended.
 
@@ -38,13 +39,39 @@ class Routes:
             self._queue(self._start_on_disk(update, store.device if state_is_on_device else HOST), update, Cause.DISK)
         elif state_is_on_device or self._route is Route.STREAMED:
             self._queue([self._start_streaming(update, piece) for piece in update.pieces], update, Cause.PCIE)
+        elif update.master[0] is update.chunk.weight.mirror:
+            self._queue_mirrored(update)
         else:
             self._queue([partial(self._run_on_cpu, update)], update, Cause.CPU)
 
+    def flush(self) -> None:
+        """Queue what `submit` has held back. Call it after a step's last update, also if the step fails."""
+        await_upload, self._await_upload = self._await_upload, None
+        if await_upload is not None:
+            await_upload()
+
     def runs_on_cpu(self, update: Update) -> bool:
-        """Whether all that an update writes is in the host's memory, and is updated there."""
-        is_on_host = all(buffer.tier is Tier.HOST for buffer in update.written)
-        return is_on_host and bool(update.state) and self._route is not Route.STREAMED
+        """Whether an update's state and the rest of its master are in the host's memory, and are updated there."""
+        is_on_host = all(buffer.tier is Tier.HOST for buffer in update.written[1:])
+        is_on_disk = any(buffer.tier is Tier.DISK for buffer in update.buffers)
+        return is_on_host and not is_on_disk and bool(update.state) and self._route is not Route.STREAMED
+
+    def _queue_mirrored(self, update: Update) -> None:
+        """Update a weight that is on the device in its mirror. The copies both ways overlap other chunks' kernels.
+
+        The mirror is filled at every step, because a resident weight may have been written unseen.
+        """
+        store, weight, mirror = self._store, update.chunk.weight, update.master[0]
+        store.reader.wait(weight)
+        uploads: list[Callable[[], None]] = []
+
+        def upload() -> None:
+            uploads.append(store.streams.copy_aside(weight.memory, mirror.memory))
+
+        download = store.streams.copy_aside(mirror.memory, weight.memory)
+        self._queue([download, partial(self._run_on_cpu, update), upload], update, Cause.CPU)
+        self.flush()  # Only now is the chunk before waited for, so that the CPU never idles.
+        self._await_upload = partial(store.submit, lambda: uploads.pop()(), [weight], weight.layout.whole, [mirror])
 
     def _queue(self, jobs: Sequence[Callable[[], object]], update: Update, cause: Cause) -> None:
         def run() -> None:

@@ -63,13 +63,14 @@ class Piece(NamedTuple):
 class Update:
     chunk: Chunk
     gradient: FlatBuffer
+    master: list[FlatBuffer]  # The chunk's buffers. Like the gradient, its weight may be replaced by a mirror.
     state: Sequence[FlatBuffer]
     pieces: Sequence[Piece]
     leaves_state: bool = False  # To a second pass. See late.py.
 
     @property
     def written(self) -> list[FlatBuffer]:
-        return [*self.chunk.buffers, *self.state]
+        return [*self.master, *self.state]
 
     @property
     def buffers(self) -> list[FlatBuffer]:
@@ -79,12 +80,12 @@ class Update:
         return all(buffer.tier is tier for buffer in self.buffers)
 
     def buffers_of(self, piece: Piece) -> list[FlatBuffer]:
-        return [self.gradient, *self.chunk.buffers, *filter(None, piece.state)]
+        return [self.gradient, *self.master, *filter(None, piece.state)]
 
     def arrange(self, piece: Piece, tensors: Sequence[Tensor]) -> tuple[Master, list[Tensor | None]]:
         """Make a kernel's arguments from `tensors` in the order of `buffers_of` but for the gradient."""
         rest = iter(tensors)
-        master = Master(*(next(rest) for _ in self.chunk.buffers))
+        master = Master(*(next(rest) for _ in self.master))
         return master, [next(rest) if buffer else None for buffer in piece.state]
 
     def apply(self, kernels: KernelSet, piece: Piece, tensors: Sequence[Tensor]) -> None:

@@ -1,6 +1,7 @@
 """Moves placement groups to and from the device. Each rank does so alone, so shared buffers never move."""
 
 from collections.abc import Mapping
+from enum import IntEnum, auto
 from typing import NamedTuple
 
 import torch
@@ -18,12 +19,20 @@ from lightning_zero3.storage.tiers import Role, Tier
 _HOST_MARGIN = 0.03  # Of the host's budget, for the rest of the process to grow into.
 
 
+class Kind(IntEnum):
+    """What a part holds, from the most traffic saved by a byte on the device to the least."""
+
+    FROZEN = auto()
+    WEIGHT = auto()  # These two are used in every batch, and go apart only when a lone rank's step has several.
+    SUMS = auto()
+    STATE = auto()  # With whatever does not go apart.
+
+
 class Part(NamedTuple):
-    """Buffers that move as one: a placement group's, or with `is_sums` only its gradient sums."""
+    """Buffers of one placement group that move as one."""
 
     group: PlacementGroup
-    is_trained: bool
-    is_sums: bool
+    kind: Kind
 
 
 class Mover:
@@ -51,6 +60,10 @@ class Mover:
         return self._all_host_room_bytes - int(margin)
 
     @property
+    def _goes_apart(self) -> bool:
+        return self.accumulating and self._store.world.size == 1
+
+    @property
     def _all_host_room_bytes(self) -> int:
         free_bytes = min(self._allocator.ledger.free(Tier.HOST), machine.free_host_bytes())
         return free_bytes // len(self._store.world.node)
@@ -62,22 +75,24 @@ class Mover:
         """
         if (state_tier := self._allocator.tiers[Role.STATE]) is not None:
             room_bytes, promised = room_bytes - sum(promised.values()) * (state_tier is Tier.DEVICE), {}
-        parts, mirrors = self._by_merit(), self._accumulators.mirrors
+        parts = self._by_merit()
         movable = {part: self._movable(part, buffers) for part, buffers in parts.items()}
-        claims = [self._claim(p, parts[p], movable[p], 0 if p.is_sums else promised.get(p.group, 0)) for p in parts]
+        promises = {Part(group, Kind.STATE): nbytes for group, nbytes in promised.items()}
+        claims = [self._claim(part, parts[part], movable[part], promises.get(part, 0)) for part in parts]
         tiers = [(buffer.tier, buffer.shard.nbytes) for buffers in movable.values() for buffer in buffers]
         held = {tier: sum(nbytes for where, nbytes in tiers if where is tier) for tier in Tier}
         room_bytes -= self.device_bytes - held[Tier.DEVICE]
         below_bytes = self._lower_room_bytes(self._all_host_room_bytes) + held[Tier.HOST] + held[Tier.DISK]
-        kept = list(parts)[: count_kept(claims, room_bytes, below_bytes + mirrors.nbytes)]
-        growing = [part.group for part in kept if not part.is_sums and part.group in promised]
+        below_bytes += self._allocator.ledger.used[Tier.HOST][Role.STAGING]
+        kept = list(parts)[: count_kept(claims, room_bytes, below_bytes)]
+        growing = [part.group for part in kept if part in promises]
         for group in growing:
             group.tier = Tier.DEVICE
 
         coming = [buffer for part in kept for buffer in movable.pop(part) if buffer.tier is not Tier.DEVICE][::-1]
         leaving = [buffer for buffers in movable.values() for buffer in buffers if buffer.tier is Tier.DEVICE]
         if promised or sum(buffer.shard.nbytes for buffer in leaving) > self.host_room_bytes:
-            mirrors.drop_all()
+            self._store.drop_mirrors()
         if coming or leaving or growing:
             self._accumulators.drain()
             self._cache.shrink(0)
@@ -98,7 +113,7 @@ class Mover:
         """Free that much of the device, as far as the host has room. Say whether anything moved."""
         accumulators, freed_bytes = self._accumulators, 0
         if 2 * nbytes > self.host_room_bytes:
-            accumulators.mirrors.drop_all()
+            self._store.drop_mirrors()
         host_room = self._lower_room_bytes(self.host_room_bytes)
         if self._store.world.size == 1:
             accumulators.drain()  # With several ranks that could wait for a peer, so busy gradients stay.
@@ -125,33 +140,37 @@ class Mover:
         return max(host_bytes, 0) + on_disk
 
     def _by_merit(self) -> dict[Part, list[FlatBuffer]]:
-        """Sort the parts by the traffic that a byte of each saves, and else in the order of forward.
-
-        Frozen weights come first. With accumulation, a lone rank's sums come next, since each batch adds to them.
-        """
-        sums_apart = self.accumulating and self._store.world.size == 1
-        parts: dict[Part, list[FlatBuffer]] = {}
-        trained = {buffer.placement_group for buffer in self._store.buffers() if buffer.role is not Role.WEIGHTS}
+        """Sort the parts by their kind, and else in the order of forward."""
+        groups: dict[PlacementGroup, list[FlatBuffer]] = {}
         for buffer in self._store.buffers():
-            group, is_sums = buffer.placement_group, sums_apart and buffer.role is Role.GRADIENTS
-            parts.setdefault(Part(group, group in trained, is_sums), []).append(buffer)
+            groups.setdefault(buffer.placement_group, []).append(buffer)
+        parts = {Part(group, kind): part for group in groups for kind, part in self._split(groups[group]).items()}
         order = {buffer.placement_group: position for position, buffer in enumerate(self._cache.order(Pass.FORWARD))}
 
-        def merit(part: Part) -> tuple[bool, bool, bool, int]:
-            return part.group not in order, part.is_trained, not part.is_sums, order.get(part.group, 0)
+        def merit(part: Part) -> tuple[bool, Kind, int]:
+            return part.group not in order, part.kind, order.get(part.group, 0)
 
         return {part: parts[part] for part in sorted(parts, key=merit)}
 
+    def _split(self, buffers: list[FlatBuffer]) -> dict[Kind, list[FlatBuffer]]:
+        """Divide a group's buffers, of which a chunk makes its weight first. The state's part may still be empty."""
+        if all(buffer.role is Role.WEIGHTS for buffer in buffers):
+            return {Kind.FROZEN: buffers}
+        if not self._goes_apart or buffers[0].role is not Role.WEIGHTS:
+            return {Kind.STATE: buffers}
+        sums = [buffer for buffer in buffers if buffer.role is Role.GRADIENTS]
+        return {Kind.WEIGHT: buffers[:1], Kind.SUMS: sums, Kind.STATE: [b for b in buffers[1:] if b not in sums]}
+
     def _movable(self, part: Part, buffers: list[FlatBuffer]) -> list[FlatBuffer]:
         tiers = self._allocator.tiers
-        if tiers[Role.STATE] in (Tier.HOST, Tier.DISK) and part.is_trained:
+        if tiers[Role.STATE] in (Tier.HOST, Tier.DISK) and part.kind is Kind.STATE:
             return []  # The CPU would have to fetch the weights that it updates. They are cached instead.
         return [buffer for buffer in buffers if tiers[buffer.role] is None and not self._residency.is_pinned(buffer)]
 
     def _claim(self, part: Part, buffers: list[FlatBuffer], movable: list[FlatBuffer], promised_bytes: int) -> Claim:
         nbytes = sum(buffer.shard.nbytes for buffer in movable) + promised_bytes
-        weight = buffers[0]  # A chunk makes it first.
-        if weight.role is not Role.WEIGHTS or (part.is_trained and not self.accumulating):
+        is_worth_caching = part.kind <= Kind.WEIGHT or (self.accumulating and not self._goes_apart)
+        if not is_worth_caching or (weight := buffers[0]).role is not Role.WEIGHTS:
             return Claim(nbytes)
         if weight in movable and weight.whole is not None:
             return Claim(nbytes, 0, weight.nbytes)

@@ -39,6 +39,9 @@ _WORTH_RETRYING = 0.001  # Smaller weights, with all their state, fit into the s
 
 WINDOW_BYTES = 3 << 29  # Room to prefetch, to recompute a layer without a second fetch, and for gradients in transit.
 _WARY_BATCHES = 2
+# Resident weights spare each batch our Python, but an update on the host then cannot run behind the next forward.
+# From this many batches a step, that forward is at most a twelfth of the step.
+_BATCHES_WORTH_A_WAIT = 4
 _TRAINING_BYTES_PER_WEIGHT_BYTE = 7  # With AdamW, in 16 bits.
 _LOOK_EVERY_S = 0.003  # A reading builds a dictionary of all the statistics, too slow for each fetch.
 
@@ -49,6 +52,7 @@ class FixedPlanner:
     def __init__(self, model: ShardedModel, store: ShardStore, fitting: bool) -> None:
         self._model, self._store, self._residency, self._fitting = model, store, model.residency, fitting
         self._has_seen_a_batch, self._room_for_casts = False, True
+        self._batches = self._most_batches = 0  # Since the last step, and in any step.
 
     def notice_weights(self) -> None:
         """Call once a module has been sharded."""
@@ -59,8 +63,9 @@ class FixedPlanner:
     def batch(self, batch: Any, training: bool) -> Iterator[None]:
         """Around one of the module's steps. The first runs sharded, and shows which parameters are compiled."""
         if self._has_seen_a_batch:
-            self._residency.expose(self._store.allocator.offloads_weights, self._room_for_casts)
+            self._residency.expose(self._store.allocator.offloads_weights, self._room_for_casts, self._step_may_wait)
         self._has_seen_a_batch |= training == self._fitting
+        self._batches += training == self._fitting
         yield
 
     def backward(self) -> AbstractContextManager[None]:
@@ -70,11 +75,16 @@ class FixedPlanner:
     def step(self, promised: Mapping[PlacementGroup, int]) -> Iterator[None]:
         """Around our part of an optimizer's step, which will add the `promised` bytes to each group. Collective."""
         self._residency.check()
+        self._batches, self._most_batches = 0, max(self._most_batches, self._batches)
         yield
         self._residency.await_updates()
 
     def close(self) -> None:
         pass
+
+    @property
+    def _step_may_wait(self) -> bool:
+        return self._most_batches >= _BATCHES_WORTH_A_WAIT
 
     def _cast_bytes(self) -> int:
         """Return what autocast's 16-bit copies of all the weights would take."""
@@ -103,7 +113,6 @@ class Planner(FixedPlanner):
         self._reading, self._held_bytes_then, self._next_look = probe.read(), self._held_bytes(), 0.0
         self._retries = self._reading.retries
         self._familiar, self._depth = True, 0  # Of the present batch, and of the passes that are running.
-        self._batches = 0
         self._is_wary, self._wary_batches, self._proven = False, 0, (0, 0)
         self._planned_for: tuple[int, bool] | None = None
         self._planned_room = self._told_bytes = -1
@@ -158,7 +167,7 @@ class Planner(FixedPlanner):
         with self._retry_mode.suspended(), self._store.steady, super().step(promised):
             self._measure()
             self._demand.end_step()
-            self._mover.accumulating, self._batches = self._mover.accumulating or self._batches > 1, 0
+            self._mover.accumulating = self._most_batches > 1
             if self._familiar and self._reading.retries > self._retries:
                 self._slack = min(self._slack + _MORE_SLACK, _MOST_SLACK)
             self._replan(promised)
@@ -206,7 +215,7 @@ class Planner(FixedPlanner):
         # Once the casts are made they count as the program's own, so they need no room a second time.
         self._room_for_casts = not offloads and (self._room_for_casts or spare_bytes > 2 * self._casts_bytes)
         with self._retry_mode.suspended(), self._store.steady:
-            self._residency.expose(offloads or self._is_crowded(), self._room_for_casts)
+            self._residency.expose(offloads or self._is_crowded(), self._room_for_casts, self._step_may_wait)
 
     def _is_crowded(self) -> bool:
         cached_bytes = self._working.limit_bytes if self._allocator.offloads_weights else 0

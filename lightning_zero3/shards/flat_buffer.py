@@ -30,6 +30,7 @@ class FlatBuffer:
     awaits: Cause = Cause.CPU  # What that job's speed depends on.
     version: object = field(default_factory=object)  # Replaced at each write, and when it stops being exposed.
     is_exposed: bool = False  # Parameters are ordinary tensors on its memory. See Note [Residency].
+    mirror: "FlatBuffer | None" = None  # Host memory in which the CPU's update finds a buffer that is on the device.
     # The allocator sets these.
     tier: Tier = field(init=False)
     receipt: Receipt = field(init=False)

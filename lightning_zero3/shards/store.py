@@ -63,6 +63,10 @@ class ShardStore:
     def is_steady(self) -> bool:
         return self.steady.depth > 0
 
+    @property
+    def _host_room_bytes(self) -> int:
+        return min(self.allocator.ledger.free(Tier.HOST), machine.free_host_bytes() - _HOST_MARGIN_BYTES)
+
     def buffers(self) -> list[FlatBuffer]:
         """The live buffers, in the order in which they were made."""
         return list(self.reader.buffers.values())
@@ -73,6 +77,8 @@ class ShardStore:
             FlatBuffer(name, next(self._numbers), layout, self.world.rank, dtype, role, group),
             self.allocator,
         )
+        if allocator.ledger.used[Tier.HOST][Role.STAGING] and buffer.nbytes > self._host_room_bytes:
+            self.drop_mirrors()
         try:
             allocator.place(buffer, allocator.tier_for(buffer, group.tier), allocator.sees_whole(role))
         except torch.OutOfMemoryError:
@@ -83,18 +89,29 @@ class ShardStore:
         self.world.channel.has_hidden_shards |= buffer.whole is None
         return buffer
 
-    def allocate_staging(self, like: FlatBuffer) -> FlatBuffer | None:
-        """Make host memory for a lone rank's copy of a buffer, if there is room. The planner does not see it."""
-        if like.nbytes > min(self.allocator.ledger.free(Tier.HOST), machine.free_host_bytes() - _HOST_MARGIN_BYTES):
-            return None
-        buffer = FlatBuffer(like.name, like.number, like.layout, like.rank, like.dtype, Role.STAGING, PlacementGroup())
-        self.allocator.place(buffer, Tier.HOST, whole=True)
-        return buffer
+    def mirror(self, buffer: FlatBuffer, wanted: bool) -> FlatBuffer | None:
+        """Return the mirror of a lone rank's buffer, which it has while that is `wanted` and the host has room."""
+        if not wanted or buffer.tier is not Tier.DEVICE:
+            self.drop_mirrors([buffer])
+        elif buffer.mirror is None and buffer.nbytes <= self._host_room_bytes:
+            mirror = FlatBuffer(buffer.name, -1, buffer.layout, 0, buffer.dtype, Role.STAGING, PlacementGroup())
+            self.allocator.place(mirror, Tier.HOST, whole=True)
+            buffer.mirror = mirror
+        return buffer.mirror
+
+    def drop_mirrors(self, buffers: Iterable[FlatBuffer] | None = None) -> None:
+        """Free the mirrors of some buffers, or of all. They only save time, so they give way to any other need."""
+        for buffer in self.buffers() if buffers is None else buffers:
+            if buffer.mirror is not None:
+                self.reader.wait(buffer.mirror)
+                self.streams.drain("a mirror is freed")
+                buffer.mirror = None
 
     def move(self, buffer: FlatBuffer, tier: Tier) -> None:
         """Move a buffer that no other rank maps, and to which no gradient is on its way. It blocks."""
         with torch_private.profiler_range(f"zero3::move {buffer.name} to the {tier.value}"):
             self.reader.wait(buffer)
+            self.drop_mirrors([buffer])
             if buffer.is_resident:  # Any stream may be reading it. With several ranks, this could wait for a peer.
                 self.streams.drain("a move")
             self.allocator.place(buffer, tier, buffer.whole is not None, buffer.shard)
@@ -102,6 +119,7 @@ class ShardStore:
 
     def retype(self, buffer: FlatBuffer, dtype: torch.dtype, values: Tensor) -> None:
         """Give a lone rank's buffer new memory in its tier, for `values` of another dtype."""
+        self.drop_mirrors([buffer])
         self.streams.drain("a change of dtype")
         earlier, buffer.dtype = buffer.dtype, dtype
         try:
@@ -194,6 +212,7 @@ class ShardStore:
         self.allocator.close(wait=together)
         self.on_change = lambda buffer: None
         if together:
+            self.drop_mirrors()
             buffers = dict(self.reader.buffers)
             numbers = sorted(set.intersection(*self.begin_change("teardown", set(buffers))))
             weights_first = sorted((buffers[n] for n in numbers), key=lambda buffer: buffer.role is not Role.WEIGHTS)
@@ -220,9 +239,8 @@ class ShardStore:
         sharable, what = self._can_share(buffer.role), f"moving the {buffer.role.value} of {buffer.name} to the host"
         if buffer.tier is Tier.HOST and buffer.whole is not None:
             return True
-        room = min(machine.free_host_bytes() - _HOST_MARGIN_BYTES, self.allocator.ledger.free(Tier.HOST))
         stays_on_disk = buffer.tier is Tier.DISK and buffer.role is not Role.WEIGHTS
-        if not all(self.world.exchange(what, buffer.nbytes <= room and not stays_on_disk)):
+        if not all(self.world.exchange(what, buffer.nbytes <= self._host_room_bytes and not stays_on_disk)):
             return False
         if sharable or buffer.tier is Tier.DEVICE:
             self.reader.wait(buffer)

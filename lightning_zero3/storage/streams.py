@@ -9,6 +9,7 @@ user computes on a second stream.
 
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -108,6 +109,13 @@ class Streams:
         """Start a copy of `source`, which the current stream may still be computing."""
         return self._copy(self._outward, target, source)
 
+    def copy_aside(self, target: Tensor, source: Tensor) -> Callable[[], None]:
+        """Start a copy between tensors that no stream is using, from any thread. The result blocks until it is done."""
+        stream = self._inward if target.is_cuda else self._outward
+        with stream or nullcontext():
+            target.copy_(source, non_blocking=True)
+        return _end_of(stream)
+
     def arriving(self, result: Tensor, source: Tensor, wait: Callable[[], object]) -> Transfer:
         """A collective as a transfer. `wait` orders the current stream after it."""
         if self._inward is None:
@@ -121,12 +129,9 @@ class Streams:
 
     def mark(self) -> Callable[[], None]:
         """A function by which another thread can block until all compute and offloads queued so far have ended."""
-        if self._outward is None:
-            return lambda: None
-        self._outward.wait_stream(torch.accelerator.current_stream(self.device))
-        event = torch.cuda.Event(blocking=True)  # Sleeps instead of spinning: the kernels want every core.
-        event.record(self._outward)
-        return event.synchronize
+        if self._outward is not None:
+            self._outward.wait_stream(torch.accelerator.current_stream(self.device))
+        return _end_of(self._outward)
 
     def drain(self, why: str) -> None:
         """Block until the device is idle, which is when host memory that it reads or writes may be touched."""
@@ -149,3 +154,12 @@ class Streams:
         with stream:
             target.copy_(source, non_blocking=True)
         return Transfer(target, source, stream.record_event(), owner)
+
+
+def _end_of(stream: torch.Stream | None) -> Callable[[], None]:
+    """Return a function that blocks until the work now queued on `stream` has ended."""
+    if stream is None:
+        return lambda: None
+    event = torch.cuda.Event(blocking=True)  # Sleeps instead of spinning: the kernels want every core.
+    event.record(stream)
+    return event.synchronize

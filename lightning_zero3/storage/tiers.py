@@ -24,7 +24,7 @@ class Role(Enum):
     MASTERS = "masters"
     GRADIENTS = "gradients"
     STATE = "optimizer state"
-    STAGING = "staged gradients"
+    STAGING = "mirrors"
 
 
 class Receipt:

@@ -199,6 +199,16 @@ def test_program(ranks, program, batches):
     assert_same(*(ranks(1).run(observe, program.main, options, **settings) for options in (NO_WRAPPER, ON_DEVICE)))
 
 
+STATE_ON_HOST = {"offload_parameters": "none", "offload_optimizer": "cpu"}
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_program_whose_state_is_on_the_host(ranks, program):
+    settings = {"accumulate_grad_batches": 4, "max_epochs": 8}
+    wanted = ranks(1).run(observe, program.main, NO_WRAPPER, **settings)
+    assert_same(wanted, ranks(1).run(observe, program.main, STATE_ON_HOST, delays=True, **settings))
+
+
 class EditsSixteenBits(Later):
     @torch.no_grad()
     def act(self, weight):
@@ -264,15 +274,25 @@ class CountsResidents(TenSteps):
 
 def _take_counts():
     counts, _counts[:] = list(_counts), []
-    return counts[:20]
+    return counts
 
 
+@pytest.mark.parametrize("batches", [1, 4])
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-def test_weights_change_between_resident_and_offloaded_at_random(ranks, precision):
+def test_weights_change_between_resident_and_offloaded_at_random(ranks, precision, batches):
+    settings = {"precision": precision, "accumulate_grad_batches": batches, "max_epochs": batches, "delays": True}
     tolerance = 1e-5 if precision == "32-true" else 1e-2
-    run(ranks(1), CountsResidents, 3 * ALL_BYTES, card=FickleCard, precision=precision, tolerance=tolerance)
-    (counts,) = ranks(1).run(_take_counts)
+    run(ranks(1), CountsResidents, 3 * ALL_BYTES, card=FickleCard, tolerance=tolerance, **settings)
+    counts = ranks(1).run(_take_counts)[0][: 20 * batches]
     assert sum(before > after for before, after in pairwise(counts)) > 1 and max(counts) > 30, counts
+
+
+@pytest.mark.parametrize(("batches", "are_resident"), [(3, False), (4, True)])
+def test_weights_whose_state_is_offloaded_are_resident_in_long_steps(ranks, batches, are_resident):
+    usages, *_ = run(ranks(1), CountsResidents, 80_000, accumulate_grad_batches=batches, delays=True)
+    counts = ranks(1).run(_take_counts)[0][:20]
+    assert not usages[-1]["device"]["optimizer state"]
+    assert counts[-1] > 30 if are_resident else not any(counts)
 
 
 class FickleCard(Card):

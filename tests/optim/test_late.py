@@ -60,6 +60,16 @@ def test_two_passes_give_the_bits_of_one(ranks, name, precision, splits):
     assert (passes > 0, none) == (splits, 0)
 
 
+@pytest.mark.parametrize("precision", ["bf16-true", "16-true", "32-true"])
+def test_weights_on_the_device_get_the_same_bits_by_their_mirrors(ranks, precision):
+    (mirrored, passes), (offloaded, _) = (
+        ranks(1).run(_observe, "adamw, maximize", options, Card(1000), precision=precision)[0]
+        for options in ({"offload_parameters": "none", "chunk_size": 4096}, NO_ROOM)
+    )
+    assert_same([offloaded], [mirrored], tolerance=0)
+    assert passes > 0
+
+
 @pytest.mark.parametrize(
     ("options", "card"),
     [({"offload_optimizer": "cpu"}, Card(10**9)), ({"chunk_size": 4096}, RestlessCard(50_000))],

@@ -191,20 +191,38 @@ def _fetches_by_step(capacity):
     settings = {"accumulate_grad_batches": 3, "limit_val_batches": 0, "max_epochs": 1, "callbacks": [counter]}
     with patch.object(ShardReader, "_copy", copy):
         observe_on_card(Accumulates, CHUNKS, Card(capacity), **settings)
-    return [max(counts.values()) for counts in counter.counts[:3]]
+    return [max(counts.values(), default=0) for counts in counter.counts[:3]]
 
 
-@pytest.mark.parametrize("size", [1, 2])
-def test_with_accumulation_weights_that_fit_are_fetched_once_a_step(ranks, size):
-    assert all(counts[1:] == [1, 1] for counts in ranks(size).run(_fetches_by_step, 200_000 if size > 1 else 150_000))
+@pytest.mark.parametrize(("size", "capacity", "fetches"), [(1, 150_000, 0), (2, 200_000, 1)])
+def test_with_accumulation_weights_that_fit_are_fetched_once_a_step_at_most(ranks, size, capacity, fetches):
+    assert all(counts[1:] == [fetches] * 2 for counts in ranks(size).run(_fetches_by_step, capacity))
 
 
-def test_with_accumulation_sums_get_the_device_before_state(ranks):
+def test_with_accumulation_weights_and_sums_get_the_device_before_state(ranks):
     settings = {"accumulate_grad_batches": 3, "gradient_clip_val": 0.3, "delays": True}
     usages, *_ = run(ranks(1), TenSteps, 140_000, **settings)
     device, host = usages[-1]["device"], usages[-1]["host"]
-    assert device["gradients"] == WEIGHT_BYTES and not host["gradients"]
-    assert 0 < host["staged gradients"] == host["optimizer state"] // 2 < WEIGHT_BYTES
+    assert device["weights"] == device["gradients"] == WEIGHT_BYTES and not host["weights"] + host["gradients"]
+    assert 0 < host["mirrors"] == host["optimizer state"] < 2 * WEIGHT_BYTES
+
+
+@pytest.mark.parametrize(("capacity", "options"), [(80_000, {}), (2 * ALL_BYTES, {"offload_optimizer": "cpu"})])
+def test_with_accumulation_weights_get_the_device_before_sums(ranks, capacity, options):
+    usages, *_ = run(ranks(1), TenSteps, capacity, options, accumulate_grad_batches=2, delays=True)
+    device, host = usages[-1]["device"], usages[-1]["host"]
+    assert device["weights"] == WEIGHT_BYTES <= host["mirrors"] and host["gradients"] > WEIGHT_BYTES / 2
+
+
+class Thaws(TenSteps):
+    def on_train_batch_start(self, *_):
+        self.net[20:].requires_grad_(self.global_step >= 4)
+
+
+def test_mirrors_give_way_to_buffers_that_come_later(ranks):
+    options = {"offload_parameters": "none", "offload_optimizer": "cpu", "host_memory": 3 * WEIGHT_BYTES}
+    usages, *_ = run(ranks(1), Thaws, 2 * ALL_BYTES, options, accumulate_grad_batches=2)
+    assert usages[6]["host"]["mirrors"] == WEIGHT_BYTES / 2 and buffers(usages[-1], "host") == 3 * WEIGHT_BYTES
 
 
 class EditsLate(TenSteps):

@@ -135,6 +135,13 @@ def random_delays():
         time.sleep(rng.choice([0, 0, 0.001, 0.005]))
         return run(*args)
 
+    def late_aside(self, target, source, real=Streams.copy_aside):
+        if target.is_cuda or source.is_cuda:
+            with self._inward if target.is_cuda else self._outward:
+                torch.cuda._sleep(rng.choice([0, 2_000_000]))
+            return real(self, target, source)
+        return lambda: real(self, target, source)()  # As late as the caller allows.
+
     def late_copy(self, stream, *args):
         if stream is not None:
             with stream:
@@ -153,6 +160,7 @@ def random_delays():
     with (
         patch.object(Worker, "_run", late_run),
         patch.object(Streams, "_copy", late_copy),
+        patch.object(Streams, "copy_aside", late_aside),
         patch.object(TileStreamer, "_dispatch", late_tile),
     ):
         yield

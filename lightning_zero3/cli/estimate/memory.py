@@ -70,9 +70,12 @@ def memory_of(shape: Shape, training: Training, hardware: Hardware) -> Memory:
     on_disk = _spilled(offloaded, host_limit - shared_bytes, training.offload) if disk_bytes else Counter()
     on_host = offloaded - on_disk + Counter({Role.WEIGHTS: shared_bytes})
     offloaded_numel = sum(chunk.numel for chunk in chunks[kept:] if chunk.trained)
-    sum_bytes = offloaded_numel * training.parameter_bytes(True, hardware.ranks)[Role.GRADIENTS]
-    if hardware.ranks == 1:  # Sums on the device have mirrors beside their state, as far as the host has room.
-        on_host += Counter({Role.STAGING: min(sum_bytes - offloaded[Role.GRADIENTS], host_limit - on_host.total())})
+    away = chunks if hardware.ranks > 1 else chunks[kept:]
+    fetched_bytes = sum(chunk.read_bytes for chunk in away)
+    if hardware.ranks == 1:  # Sums and weights on the device have mirrors beside their state, if the host has room.
+        sum_bytes = offloaded_numel * training.parameter_bytes(True, 1)[Role.GRADIENTS] - offloaded[Role.GRADIENTS]
+        weight_bytes = max(offloaded_numel * training.read_dtype(True).itemsize - fetched_bytes, 0)
+        on_host += Counter({Role.STAGING: min(sum_bytes + weight_bytes, host_limit - on_host.total())})
 
     # A model is built on the host, and with "auto" its first batch leaves weights and gradients there too.
     built_bytes = process_bytes + shape.numel * training.dtype.itemsize // hardware.nodes
@@ -80,7 +83,6 @@ def memory_of(shape: Shape, training: Training, hardware: Hardware) -> Memory:
     first_bytes = shared_bytes + everything[Role.WEIGHTS] + everything[Role.GRADIENTS]
     held_bytes = max(on_host.total(), min(first_bytes, host_limit) if training.offload == "auto" else 0)
 
-    away = chunks if hardware.ranks > 1 else chunks[kept:]
     cache_bytes, device_bytes, missing_bytes = _on_each_gpu(chunks, away, on_device, activations, training, hardware)
     shortages = {
         Tier.DEVICE: missing_bytes,
@@ -97,7 +99,7 @@ def memory_of(shape: Shape, training: Training, hardware: Hardware) -> Memory:
         shortages={tier: nbytes for tier, nbytes in shortages.items() if nbytes > 0},
         activation_bytes=activations.peak_bytes,
         cache_bytes=cache_bytes,
-        fetched_bytes=sum(chunk.read_bytes for chunk in away),
+        fetched_bytes=fetched_bytes,
         trained_numel=sum(chunk.numel for chunk in chunks if chunk.trained),
         offloaded_numel=offloaded_numel,
         offloaded_gradient_share=offloaded[Role.GRADIENTS] / max(everything[Role.GRADIENTS], 1),
@@ -120,10 +122,13 @@ def _chunks(shape: Shape, training: Training, hardware: Hardware) -> list[_Chunk
             numel = sum(numels[index] for index in members)
             own = Counter({role: numel * cost // hardware.ranks for role, cost in costs.items()})
             chunks.append(_Chunk(numel, trained, own, numel * training.read_dtype(trained).itemsize))
-    if training.accumulate > 1 and hardware.ranks == 1:  # As `Mover._by_merit`, sums go apart and ahead.
-        sums = [_Chunk(0, True, Counter({Role.GRADIENTS: c.own.pop(Role.GRADIENTS)}), 0) for c in chunks if c.trained]
-        return sorted([*sums, *chunks], key=lambda chunk: chunk.trained)
-    return chunks
+    if training.accumulate == 1 or hardware.ranks > 1:
+        return chunks
+    frozen, whole = [c for c in chunks if not c.trained], [c for c in chunks if c.trained]  # As `Mover._split`.
+    weights = [_Chunk(0, True, Counter({Role.WEIGHTS: c.read_bytes}), c.read_bytes) for c in whole]
+    sums = [_Chunk(0, True, Counter({Role.GRADIENTS: c.own.pop(Role.GRADIENTS)}), 0) for c in whole]
+    state = [_Chunk(c.numel, True, c.own - weight.own, 0) for c, weight in zip(whole, weights, strict=True)]
+    return [*frozen, *weights, *sums, *state]
 
 
 def _total(chunks: list[_Chunk], ranks: int) -> Counter[Role]:
