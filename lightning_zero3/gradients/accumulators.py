@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -29,6 +30,7 @@ from lightning_zero3.storage.streams import Transfer
 from lightning_zero3.storage.tiers import HOST, Role, Tier
 from lightning_zero3.storage.waits import Cause, waiting_for
 from lightning_zero3.storage.worker import Worker
+from lightning_zero3.tensor.layout import Span, only_padding_between
 from lightning_zero3.tensor.source import GradientBacking, Source
 
 _MOST_STAGED_BYTES = 2 * 10**9  # Enough to keep the CPU adding through the next forward.
@@ -265,6 +267,22 @@ class Accumulators:
             for (total, _), value in zip(unread, torch.stack([tensor for _, tensor in unread]).tolist(), strict=True):
                 total.norm = value
         return math.hypot(*(total.scale * total.norm for total in sums.values()))  # type: ignore[operator]
+
+    def are_finite(self, slots: Iterable[Slot]) -> bool:
+        """Whether this rank's shards of some gradients are finite. Neighbours without a norm are read as one."""
+        singles: list[Slot] = []
+        runs: dict[FlatBuffer, list[Span]] = {}
+        for slot in sorted(slots, key=attrgetter("number")):
+            buffer = self.buffers[slot.chunk]
+            if self.sums[slot].norm is not None or buffer.tier is not Tier.DEVICE:
+                singles.append(slot)
+            elif (spans := runs.setdefault(buffer, [])) and only_padding_between(spans[-1], slot.span):
+                spans[-1] = Span(spans[-1].start, slot.span.stop)
+            else:
+                spans.append(slot.span)
+        with self.store.steady:
+            norms = [norm(buffer.view(span)) for buffer, spans in runs.items() for span in spans]
+        return math.isfinite(self.own_norm(singles) + (float(torch.stack(norms).sum()) if norms else 0))
 
     def _take_norms(self, slots: Iterable[Slot]) -> None:
         """Take the norms that were put off, in one launch for each dtype."""

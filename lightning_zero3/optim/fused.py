@@ -1,7 +1,6 @@
 """The fused step of a known optimizer: one pass over each shard, behind the next forward."""
 
 import hashlib
-import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -72,7 +71,7 @@ class FusedStep:
 
         for _, bound in members:  # Before the ranks agree: after that, a faster one is already overwriting.
             bound.parameter.zero3_source.release_copies()
-        if not math.isfinite(self._accumulators.own_norm(slots)):  # This also waits for the last gradient.
+        if not self._accumulators.are_finite(slots):  # This also waits for the last gradient.
             warnings.warn("A gradient is not finite. As under DDP, the step is taken all the same.", stacklevel=1)
         groups, position, late = self._agree(groups, slots)
         by_chunk: dict[Chunk, list[Member]] = {}

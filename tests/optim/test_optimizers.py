@@ -1,5 +1,6 @@
 """Any optimizer gives DDP's numbers, and in 16 bits those of an fp32 master."""
 
+import warnings
 from functools import partial
 
 import pytest
@@ -128,6 +129,23 @@ def _step_on_nan():
     with pytest.warns(UserWarning, match="A gradient is not finite"):
         make_trainer({}, max_steps=1, gradient_clip_val=1.0).fit(model)
     return all(parameter.isnan().all() for parameter in model.parameters())
+
+
+def _warnings_of_a_late_infinity(options, name):
+    """From the second batch on the weights are resident, and no norm is taken unless something clips."""
+    model = Program()
+    if name is not None:
+        model.get_parameter(name).register_hook(lambda gradient: gradient / (model.global_step < 2))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        make_trainer(options, max_steps=3).fit(model)
+    return sum("A gradient is not finite" in str(each.message) for each in caught)
+
+
+@pytest.mark.parametrize("options", [ON_DEVICE, CROWDED], ids=["resident", "offloaded"])
+def test_any_gradient_that_is_not_finite_is_noticed_without_clipping(ranks, options):
+    for name in (None, *dict(Program().named_parameters())):
+        assert ranks(1).run(_warnings_of_a_late_infinity, options, name) == [int(name is not None)]
 
 
 def test_a_nan_gradient_spreads_as_in_torch_with_a_warning(ranks):
