@@ -79,6 +79,8 @@ class FusedStep:
             by_chunk.setdefault(member.bound.slot.chunk, []).append(member)
         with self._planner.step(promises := self._promises(groups, members)):
             grouped = [(groups[number], bound) for number, bound in members]
+            if promises:
+                self._state.list_in_order((bound, group.hyperparameters.keys) for group, bound in grouped)
             own_rules = with_trust(self._accumulators, self._routes.kernels, self._state, grouped)
             try:
                 for chunk in self._in_order(by_chunk, position):

@@ -42,6 +42,12 @@ class FusedState:
         """The number of a parameter's next step. Where the optimizer keeps none, only the first is told apart."""
         return self._next_count(self._optimizer.state.get(bound.parameter, {}), keys)
 
+    def list_in_order(self, members: Iterable[tuple[BoundParameter, Keys]]) -> None:
+        """Enter parameters in `optimizer.state` in torch's order, since `advance` comes to them chunk by chunk."""
+        for bound, keys in members:
+            if any(keys) or self._counts_steps:
+                self._optimizer.state.setdefault(bound.parameter, {})
+
     def advance(self, members: Iterable[tuple[BoundParameter, Keys]]) -> Iterator[float]:
         """Make the state of some parameters ready for their next step, count that, and yield its number. Collective."""
         states = self._optimizer.state
