@@ -8,6 +8,9 @@ A rank that needs the others' shards sends a `Request` in its next exchange. The
 own message, so ranks may read different weights. A rank that is blocked elsewhere, in a collective of the user's for
 instance, cannot answer. Its read server, a thread, answers for it when the waiting reader wakes it.
 An `offer` works the same way, and so finds out whether the others have come to the same point.
+
+Each Trainer has a channel, and a process's channels share their group. So a request for one Trainer's tensor can meet
+another Trainer's exchange, which passes it to the handler that it names.
 """
 
 import pickle
@@ -16,6 +19,7 @@ import time
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -27,6 +31,7 @@ from lightning_zero3 import torch_private
 from lightning_zero3.distributed.watchdog import LOCKSTEP, Watchdog, has_ended
 
 T = TypeVar("T")
+Address = tuple[str, int]  # The name of a channel, and the number of a handler in it.
 
 _HEADER_BYTES = 1024  # Most messages fit, and then an exchange is one collective.
 _READ_SERVER = "the serving of another rank's read"
@@ -41,7 +46,7 @@ class Handler(Protocol):
 
 
 class Request(NamedTuple):
-    handler: int | None  # The number from `register`. None asks for nothing, and only keeps the ranks in step.
+    handler: Address | None  # From `register`. None asks for nothing, and only keeps the ranks in step.
     detail: Hashable = None
 
 
@@ -49,14 +54,26 @@ class _Offer(Request):
     """To the other ranks, a request for nothing."""
 
 
+@dataclass
+class _Shared:
+    """What the channels on one group have in common."""
+
+    lock: threading.RLock = field(default_factory=threading.RLock)
+    handlers: weakref.WeakValueDictionary[Address, Handler] = field(default_factory=weakref.WeakValueDictionary)
+
+
+_shared_by_group: weakref.WeakKeyDictionary[Any, _Shared] = weakref.WeakKeyDictionary()
+
+
 class ControlChannel:
     def __init__(self, rank: int, size: int, group: Any, watchdog: Watchdog) -> None:
         self._rank, self._size, self._watchdog, self._group = rank, size, watchdog, group
-        self.wake_key = ""  # In the rendezvous store: the number of the last exchange for which a reader has waited.
-        self.handlers: weakref.WeakValueDictionary[int, Handler] = weakref.WeakValueDictionary()
+        self._shared = _shared_by_group.setdefault(group, _Shared()) if size > 1 else _Shared()
+        # Unique, and the same on every rank. Under it, the rendezvous store numbers the last exchange that was slow.
+        self.name = ""
+        self.handlers: weakref.WeakValueDictionary[Address, Handler] = weakref.WeakValueDictionary()
         self._handler_numbers = count()
-        self.lock = threading.RLock()  # Held from an exchange to the end of the transfers that go with it.
-        self._exchanges = 0
+        self.lock = self._shared.lock  # Held from an exchange to the end of the transfers that go with it.
         self._woken: tuple[int, float] = 0, 0.0  # For which exchange, and when the read server first saw that.
         self._is_blocked = False  # Whether this rank missed the last exchange, or is known to be waiting elsewhere.
         self._stop: threading.Event | None = None
@@ -79,10 +96,11 @@ class ControlChannel:
                 raise error
         return list(values)
 
-    def register(self, handler: Handler) -> int:
-        """Return the number by which requests name `handler`. Every rank must register in the same order."""
-        self.handlers[number := next(self._handler_numbers)] = handler
-        return number
+    def register(self, handler: Handler) -> Address:
+        """Return the address by which requests name `handler`. Every rank must register in the same order."""
+        address = self.name, next(self._handler_numbers)
+        self.handlers[address] = self._shared.handlers[address] = handler
+        return address
 
     def ask(self, what: str, request: Request, wake: bool = False) -> Any:
         """Have `request` served, and return this rank's result. With `wake`, read servers may answer for the others."""
@@ -150,15 +168,15 @@ class ControlChannel:
     def answer_if_woken(self) -> bool:
         """Join an exchange in which a reader waits, if this rank's main thread will not. Return whether it did."""
         store = torch_private.rendezvous_store()  # Nobody waits for this thread, so it may block.
-        if not store.check([self.wake_key]):
+        if not store.check([self.name]):
             return False
-        wanted = int(store.get(self.wake_key))
+        wanted = int(store.get(self.name))
         if wanted != self._woken[0]:
             self._woken = wanted, time.monotonic()
         if not (self._is_blocked or time.monotonic() - self._woken[1] > _PATIENCE_S) or not self.lock.acquire(False):
             return False
         try:
-            if due := wanted > self._exchanges:
+            if due := wanted > torch_private.collectives_launched(self._group):
                 with torch.no_grad():
                     self._serve(*self._tell_all(_READ_SERVER, None))
             return due
@@ -174,7 +192,7 @@ class ControlChannel:
             if isinstance(request, Request) and request.handler is not None and request not in results:
                 unanimous = all(isinstance(theirs, Request) and theirs == request for theirs in values)
                 try:
-                    results[request] = self.handlers[request.handler].serve(request.detail, unanimous)
+                    results[request] = self._shared.handlers[request.handler].serve(request.detail, unanimous)
                 except KeyError:
                     raise RuntimeError(
                         f"Rank {rank} came to {what}, but rank {self._rank} no longer has its part of that tensor. "
@@ -184,7 +202,6 @@ class ControlChannel:
 
     def _tell_all(self, what: str, value: object, wake: bool = False) -> tuple[Sequence[str], Sequence[Any]]:
         self._watchdog.check_threads()  # A read server that has failed leaves the channel out of step.
-        self._exchanges += 1
         if self._watchdog.node_status:
             self._watchdog.node_status.count_exchange()
         message = pickle.dumps((what, value))
@@ -201,7 +218,7 @@ class ControlChannel:
         return [theirs.tobytes() for theirs in self.gather(own, what, if_slow).view(self._size, -1).numpy()]
 
     def _wake_read_servers(self) -> None:
-        self._watchdog.rendezvous.set(self.wake_key, str(self._exchanges))
+        self._watchdog.rendezvous.set(self.name, str(torch_private.collectives_launched(self._group)))
 
 
 def _run_read_server(

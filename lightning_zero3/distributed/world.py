@@ -34,8 +34,8 @@ class World:
             *self.exchange("set-up", ((node_rank, socket.gethostname()), uuid.uuid4().hex)), strict=True
         )
         if size > 1:
-            self.watchdog.failure_key, self.channel.wake_key = (
-                f"lightning-zero3/{tokens[0]}/{key}" for key in ("failure", "wake")
+            self.watchdog.failure_key, self.channel.name = (
+                f"lightning-zero3/{tokens[0]}/{key}" for key in ("failure", "channel")
             )
 
         nodes = [[rank for rank in range(size) if places[rank] == place] for place in dict.fromkeys(places)]

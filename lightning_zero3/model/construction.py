@@ -45,7 +45,7 @@ class InitShard(Backing):
 
     def __init__(self, world: World, name: str, numel: int, dtype: torch.dtype) -> None:
         self._world, self._name, self._numel, self.dtype = world, name, numel, dtype
-        self._layout, self._number = Layout.of([numel], world.size), world.channel.register(self)
+        self._layout, self._address = Layout.of([numel], world.size), world.channel.register(self)
         self.is_whole = False  # Then `shard` is all of it, and the ranks have nothing more to do with each other.
         self._outgoing = self.shard = torch.empty(0, dtype=dtype, device=HOST)
 
@@ -53,7 +53,7 @@ class InitShard(Backing):
         whole = (
             self.shard
             if self.is_whole
-            else self._world.channel.ask(f"a read of {self._name}", Request(self._number, "read"))
+            else self._world.channel.ask(f"a read of {self._name}", Request(self._address, "read"))
         )
         return whole[: self._numel].to(device).to(dtype)
 
@@ -63,7 +63,7 @@ class InitShard(Backing):
         if self._world.rank == 0:
             self._outgoing = values
         self._world.channel.ask(
-            f"a write to {self._name}", Request(self._number if self._world.rank == 0 else None, "write")
+            f"a write to {self._name}", Request(self._address if self._world.rank == 0 else None, "write")
         )
         return True
 
@@ -80,9 +80,10 @@ class InitShard(Backing):
 
 def gather_init_shards(world: World) -> None:
     """Gather the parameters that were sharded while built but are not in the module. Collective."""
-    left = {n: each for n, each in world.channel.handlers.items() if isinstance(each, InitShard) and not each.is_whole}
-    for number in sorted(set.intersection(*world.exchange("the end of building", set(left)))):
-        left[number].shard, left[number].is_whole = left[number].read(left[number].dtype, HOST), True
+    handlers = world.channel.handlers.items()
+    left = {address: each for address, each in handlers if isinstance(each, InitShard) and not each.is_whole}
+    for address in sorted(set.intersection(*world.exchange("the end of building", set(left)))):
+        left[address].shard, left[address].is_whole = left[address].read(left[address].dtype, HOST), True
 
 
 class _InitBinding:

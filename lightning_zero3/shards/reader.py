@@ -3,6 +3,7 @@
 import os
 import weakref
 from contextlib import nullcontext
+from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
@@ -20,6 +21,14 @@ from lightning_zero3.tensor.layout import Span
 
 # torch 2.13 renames it and deprecates the old name.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+
+@dataclass(frozen=True)
+class _Wanted:
+    number: int
+    span: Span
+    # The reader's. A rank that lags may not have queued that job yet, or even made the buffer.
+    sequence_number: int = field(compare=False)
 
 
 class ShardReader:
@@ -62,10 +71,10 @@ class ShardReader:
         copy(values := torch.empty(len(own), dtype=buffer.dtype, device=HOST), own)
         return values
 
-    def serve(self, detail: tuple[int, Span], unanimous: bool) -> Transfer:
+    def serve(self, wanted: _Wanted, unanimous: bool) -> Transfer:
         """Gather a span that some rank has asked for: on the devices if all have, else on the host."""
-        buffer, span, world, streams = self.buffers[detail[0]], detail[1], self._world, self._streams
-        self._updates.poll_until(buffer.sequence_number, buffer.name)
+        self._updates.poll_until(wanted.sequence_number, "a tensor that another rank reads")
+        buffer, span, world, streams = self.buffers[wanted.number], wanted.span, self._world, self._streams
         device = self.device if unanimous else None
         result = torch.empty(span.numel, dtype=buffer.dtype, device=device or HOST)
         if device and span == buffer.layout.whole:
@@ -87,8 +96,9 @@ class ShardReader:
 
     def _copy(self, buffer: FlatBuffer, span: Span, device: torch.device) -> Transfer:
         if buffer.whole is None:
-            what, request = f"a read of the {buffer.role.value} of {buffer.name}", (buffer.number, span)
-            gathered: Transfer = self._world.channel.ask(what, Request(self._handler, request), wake=True)
+            request = Request(self._handler, _Wanted(buffer.number, span, buffer.sequence_number))
+            what = f"a read of the {buffer.role.value} of {buffer.name}"
+            gathered: Transfer = self._world.channel.ask(what, request, wake=True)
             return gathered if gathered.result.device == device else Transfer(gathered.wait().to(device))
         values = buffer.whole[span.slice]
         if device == self.device:

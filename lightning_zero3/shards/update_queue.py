@@ -4,7 +4,8 @@ Note [Sequence numbers]
 Every rank submits the same jobs in the same order, each for its own shards, so a job has the same sequence number
 everywhere. A buffer remembers the number of the last job that touches it, and a reader waits until every rank of the
 node has finished that many jobs. So nothing is read too early. Nothing is overwritten too early because jobs are only
-submitted after `ShardStore.begin_change`, at which every rank has finished reading.
+submitted after `ShardStore.begin_change`, at which every rank has finished reading. A read that gathers names
+its sequence number, and each rank reaches that before it gives its shard.
 """
 
 import time
