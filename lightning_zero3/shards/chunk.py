@@ -77,7 +77,7 @@ class Chunk:
         def job() -> None:
             write_shards([buffer.shard for buffer in self.buffers], shard, self.assign)
 
-        self.store.updates.wait(self.store.submit(job, self.buffers, self.layout.whole), self.name)
+        self.store.submit_and_wait(job, self.buffers, self.layout.whole, self.name)
 
     def keep_master(self) -> None:
         """From now on, hold 16-bit parameters in full precision. Collective."""

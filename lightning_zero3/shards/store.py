@@ -167,6 +167,19 @@ class ShardStore:
             buffer.sequence_number, buffer.awaits = sequence_number, cause
         return sequence_number
 
+    def submit_and_wait(self, job: Callable[[], object], written: list[FlatBuffer], span: Span, name: str) -> None:
+        """As `submit`, but it blocks until the job is done.
+
+        On the CPU accelerator this thread does the work. The worker would start an OpenMP team of its own, and with
+        more such threads than cores, those of forward sleep between operators: a small model's step took twice as long.
+        """
+        if is_done_here := self.device.type == "cpu" and all(buffer.tier is not Tier.DISK for buffer in written):
+            for buffer in written:
+                self.reader.wait(buffer)
+            with self.steady, torch.no_grad():
+                job()
+        self.updates.wait(self.submit((lambda: None) if is_done_here else job, written, span), name)
+
     def write(
         self,
         name: str,
@@ -187,7 +200,7 @@ class ShardStore:
             shards = [buffer.shard[in_shard.slice] for buffer in buffers]
             write_shards(shards, values[in_span.slice], assign)
 
-        self.updates.wait(self.submit(job, buffers, span), name)  # So that `values` is the caller's again.
+        self.submit_and_wait(job, buffers, span, name)  # So that `values` is the caller's again.
 
     def _agree_on(self, values: Tensor, name: str) -> Tensor:
         what = f"a write to {name} ({len(values)} elements)"
