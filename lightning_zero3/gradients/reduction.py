@@ -1,18 +1,22 @@
 """Averages gradients over the ranks while backward runs, a chunk at a time.
 
-Before backward the ranks agree on an order of chunks. A chunk is reduce-scattered when its turn has come and the
+Before backward the ranks agree on an order of chunks. A chunk is reduced when its turn has come and the
 gradients that this rank expects for it are here. One that comes early waits; one that comes late, twice or
 unexpectedly joins a final pass. A wrong expectation therefore costs time and nothing else.
+
+A 16-bit gradient crosses in 16 bits, by an all-to-all, and its owner adds the ranks' parts in fp32. One that is wider,
+because it came twice, is left to the final pass, which is in fp32.
 
 Backward never waits long for a peer, which may be sitting in a collective of the user's that this rank has yet to
 reach. It keeps its gradients instead, and spills them to the host when they fill their share of the device.
 """
 
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from typing import TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -92,7 +96,7 @@ class BackwardReduction:
             if not self._accumulators.make_room(self._patience_s):
                 self._patience_s = 0
                 break
-            self._reduce(self._queue.popleft())
+            self._reduce(self._queue.popleft(), is_final=False)
         if self._waiting_bytes > self._accumulators.transit_limit_bytes and slot in self._waiting.get(slot.chunk, ()):
             self._take(slot)
             self._keep(slot, gradient.to(HOST))
@@ -102,13 +106,14 @@ class BackwardReduction:
 
         Returns each rank's `message`, which is not our business: sending it here saves an exchange.
         """
-        self._reduce_all(self._queue)
-        own = ([chunk.index for chunk in self._waiting], {slot.number for slot in self.arrived}, message)
+        self._reduce_all(self._queue, is_final=False)
+        left = [chunk.index for chunk, gradients in self._waiting.items() if gradients]
+        own = left, {slot.number for slot in self.arrived}, message
         late, arrived, messages = zip(*self._store.world.exchange("the end of backward", own), strict=True)
         if late_indices := set(chain(*late)):
             chunks = [chunk for chunk in self._slots if chunk.index in late_indices]
             self._prepare(chunks)
-            self._reduce_all(chunks)
+            self._reduce_all(chunks, is_final=True)
             self._store.world.exchange("the end of backward's final pass")
         anywhere = set(chain(*arrived))
         for slot in list(self._accumulators.sums):
@@ -124,26 +129,39 @@ class BackwardReduction:
                 if slot in self._accumulators.sums and self._accumulators.sums[slot].is_pending:
                     self._accumulators.settle(slot)
 
-    def _reduce_all(self, chunks: Iterable[Chunk]) -> None:
+    def _reduce_all(self, chunks: Iterable[Chunk], is_final: bool) -> None:
         for chunk in chunks:
             self._accumulators.make_room()
-            self._reduce(chunk)
+            self._reduce(chunk, is_final)
         self._accumulators.drain()
 
-    def _reduce(self, chunk: Chunk) -> None:
-        world, dtype = self._store.world, master_dtype(chunk.dtype)
-        bucket = self._store.streams.scratch(chunk.layout.whole.numel, dtype).zero_()
-        for slot in self._slots[chunk]:
-            if (gradient := self._take(slot)) is not None:
+    def _reduce(self, chunk: Chunk, is_final: bool) -> None:
+        streams, sum_dtype = self._store.streams, master_dtype(chunk.dtype)
+        bucket = streams.scratch(chunk.layout.whole.numel, sum_dtype if is_final else chunk.dtype).zero_()
+        for slot, gradient in list(self._waiting.get(chunk, {}).items()):
+            if bucket.dtype in (sum_dtype, gradient.dtype):
                 bucket[slot.span.slice].copy_(gradient)
-        self._waiting.pop(chunk, None)
-        shard = self._store.streams.scratch(chunk.layout.shard_numel, dtype)
-        real = shard.view(dtype.to_real()), bucket.view(dtype.to_real())
+                self._take(slot)
+        shard = streams.scratch(chunk.layout.shard_numel, sum_dtype)
         with torch_private.profiler_range(f"zero3::reduce {chunk.name}"):
-            work = _reduce_scatter(*real, group=self._group, async_op=True)
+            arrival = self._start_sum(bucket, shard)
         pieces = [(slot, shard[chunk.weight.piece(slot.span)[0].slice]) for slot in self._slots[chunk]]
-        # The job holds `real` until it ends: NCCL lets go of its tensors when `wait` is called, not when it is done.
-        self._accumulators.add_later(pieces, 1 / world.size, bucket.nbytes + shard.nbytes, lambda: (work.wait(), real))
+        nbytes = len(bucket) * sum_dtype.itemsize + shard.nbytes  # A 16-bit bucket has the ranks' parts beside it.
+        self._accumulators.add_later(pieces, 1 / self._store.world.size, nbytes, arrival)
+
+    def _start_sum(self, bucket: Tensor, shard: Tensor) -> Callable[[], object]:
+        """Start to sum the ranks' buckets, and return a function after which `shard` has this rank's share.
+
+        That function holds the tensors: NCCL lets go of them when `wait` is called, not when it is done.
+        """
+        if bucket.dtype == shard.dtype:
+            real = shard.view(shard.dtype.to_real()), bucket.view(shard.dtype.to_real())
+            work = _reduce_scatter(*real, group=self._group, async_op=True)
+            return lambda: (work.wait(), real)
+        parts = self._store.streams.scratch(len(bucket), bucket.dtype).view(-1, len(shard))
+        raw = parts.view(-1).view(torch.uint8), bucket.view(torch.uint8)
+        work = dist.all_to_all_single(*raw, group=self._group, async_op=True)
+        return lambda: (work.wait(), torch.sum(parts, 0, dtype=shard.dtype, out=shard), raw)
 
     def _keep(self, slot: Slot, gradient: Tensor) -> None:
         self._waiting.setdefault(slot.chunk, {})[slot] = gradient
