@@ -41,8 +41,8 @@ _PATIENCE_S = 1.0
 
 
 class Handler(Protocol):
-    def serve(self, detail: Any, unanimous: bool) -> Any:
-        """Serve a request, on all ranks at once. Unless `unanimous`, this may be a read server, so avoid NCCL."""
+    def serve(self, detail: Any, askers: Sequence[int]) -> Any:
+        """Serve a request, on all ranks at once. Unless all have asked, this may be a read server, so avoid NCCL."""
 
 
 class Request(NamedTuple):
@@ -143,6 +143,17 @@ class ControlChannel:
         self._watchdog.finish(work, what)
         return whole
 
+    def gather_to(self, readers: Sequence[int], part: Tensor, lengths: Sequence[int], what: str) -> Tensor:
+        """As `gather`, for parts of several `lengths`. Only `readers` get anything. Call it under `lock`."""
+        if self._size == 1:
+            return part
+        received = [length * part.itemsize * (self._rank in readers) for length in lengths]
+        sent = [part.nbytes * (rank in readers) for rank in range(self._size)]
+        whole = part.new_empty(sum(received) // part.itemsize)
+        tensors = whole.view(torch.uint8), part.repeat(len(readers)).view(torch.uint8)
+        self._watchdog.finish(dist.all_to_all_single(*tensors, received, sent, self._group, async_op=True), what)
+        return whole
+
     @property
     def has_read_server(self) -> bool:
         return self._stop is not None
@@ -190,9 +201,9 @@ class ControlChannel:
         results = {}
         for rank, (what, request) in enumerate(zip(whats, values, strict=True)):
             if isinstance(request, Request) and request.handler is not None and request not in results:
-                unanimous = all(isinstance(theirs, Request) and theirs == request for theirs in values)
+                askers = [n for n, theirs in enumerate(values) if isinstance(theirs, Request) and theirs == request]
                 try:
-                    results[request] = self._shared.handlers[request.handler].serve(request.detail, unanimous)
+                    results[request] = self._shared.handlers[request.handler].serve(request.detail, askers)
                 except KeyError:
                     raise RuntimeError(
                         f"Rank {rank} came to {what}, but rank {self._rank} no longer has its part of that tensor. "

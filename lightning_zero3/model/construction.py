@@ -7,7 +7,7 @@ others make it too, and a write by another rank is not.
 
 import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -67,7 +67,7 @@ class InitShard(Backing):
         )
         return True
 
-    def serve(self, action: str, unanimous: bool) -> Tensor:
+    def serve(self, action: str, askers: Sequence[int]) -> Tensor:
         if action == "read":
             return self._world.channel.gather(self.shard, f"a read of {self._name}")
         with torch.inference_mode(False):

@@ -2,6 +2,7 @@
 
 import os
 import weakref
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 
@@ -67,19 +68,20 @@ class ShardReader:
         """Copy this rank's part of `span` to the host. No other rank is asked for anything."""
         self.check_process(buffer.name)
         self.wait(buffer)
-        own = buffer.shard[buffer.piece(span)[0].slice]
-        copy(values := torch.empty(len(own), dtype=buffer.dtype, device=HOST), own)
-        return values
+        return _own_part(buffer, span)
 
-    def serve(self, wanted: _Wanted, unanimous: bool) -> Transfer:
-        """Gather a span that some rank has asked for: on the devices if all have, else on the host."""
+    def serve(self, wanted: _Wanted, askers: Sequence[int]) -> Transfer:
+        """Gather a span for the ranks that have asked for it: on the devices if all have, else on the host."""
         self._updates.poll_until(wanted.sequence_number, "a tensor that another rank reads")
         buffer, span, world, streams = self.buffers[wanted.number], wanted.span, self._world, self._streams
-        device = self.device if unanimous else None
-        result = torch.empty(span.numel, dtype=buffer.dtype, device=device or HOST)
-        if device and span == buffer.layout.whole:
+        if self.device is None or len(askers) < world.size:
+            lengths = [buffer.layout.piece(span, rank)[0].numel for rank in range(world.size)]
+            what = f"a read of {buffer.name}"
+            return Transfer(world.channel.gather_to(askers, _own_part(buffer, span), lengths, what))
+        result = torch.empty(span.numel, dtype=buffer.dtype, device=self.device)
+        if span == buffer.layout.whole:
             own = buffer.shard
-            shard = own if isinstance(own, torch.Tensor) and own.device == device else streams.fetch(own).wait()
+            shard = own if isinstance(own, torch.Tensor) and own.device == self.device else streams.fetch(own).wait()
             work = _all_gather(result.view(torch.uint8), shard.view(torch.uint8), self._group, async_op=True)
             return streams.arriving(result, shard, work.wait)
         for rank in range(world.size):
@@ -88,10 +90,7 @@ class ShardReader:
                 part = result[in_span.slice]
                 if rank == world.rank:
                     copy(part, buffer.shard[in_shard.slice])
-                if device:
-                    dist.broadcast(part.view(torch.uint8), rank, self._group)
-                else:
-                    world.channel.broadcast(part, f"a read of {buffer.name}", rank)
+                dist.broadcast(part.view(torch.uint8), rank, self._group)
         return Transfer(result)
 
     def _copy(self, buffer: FlatBuffer, span: Span, device: torch.device) -> Transfer:
@@ -105,3 +104,9 @@ class ShardReader:
             return self._streams.fetch(values)
         copy(result := torch.empty(span.numel, dtype=buffer.dtype, device=device), values)
         return Transfer(result)
+
+
+def _own_part(buffer: FlatBuffer, span: Span) -> torch.Tensor:
+    own = buffer.shard[buffer.piece(span)[0].slice]
+    copy(values := torch.empty(len(own), dtype=buffer.dtype, device=HOST), own)
+    return values

@@ -8,7 +8,7 @@ import torch
 
 from lightning_zero3.distributed import channel
 from lightning_zero3.optim.fused import FusedStep
-from tests.support.oracle import STARVED, Program, assert_matches_ddp, see
+from tests.support.oracle import ON_DEVICE, STARVED, Program, assert_matches_ddp, common_folder, make_trainer, see
 
 
 def _moments(optimizer):
@@ -64,3 +64,25 @@ class OthersWaitElsewhere(ReadsAnEarlierTrainersState):
 @pytest.mark.parametrize("program", [ReadsWhileOthersLag, ReadsAnEarlierTrainersState, OthersWaitElsewhere])
 def test_across_nodes(ranks, program):
     assert_matches_ddp(ranks(4, nodes=2), program.main, STARVED | {"fetch": "all_gather"})
+
+
+def _bytes_received_in_a_save():
+    received = []
+
+    def counting(output, *args, collective=torch.distributed.all_to_all_single, **keywords):
+        received.append(output.nbytes)
+        return collective(output, *args, **keywords)
+
+    class Saves(Program):
+        def on_train_end(self):
+            with common_folder() as folder, patch.object(torch.distributed, "all_to_all_single", counting):
+                self.trainer.save_checkpoint(f"{folder}/a.ckpt")
+
+    make_trainer(ON_DEVICE, max_steps=1).fit(Saves())
+    return sum(received)
+
+
+def test_a_full_save_sends_shards_to_the_writer_alone(ranks):
+    moment_bytes = 2 * sum(parameter.nbytes for parameter in Program().parameters())  # Weights may be in the cache.
+    writer, *others = ranks(3).run(_bytes_received_in_a_save)
+    assert writer >= moment_bytes and others == [0, 0]
