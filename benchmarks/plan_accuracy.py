@@ -38,6 +38,8 @@ def why_not_comparable(record: Record) -> str | None:
         return "a check, which holds a reference as well"
     if record["kind"] != "timing" or SIZES[record["size"]].masked:
         return "only a Llama's steps of one size are planned"
+    if record.get("ranks"):
+        return "several ranks"
     if record.get("card_limit_bytes"):
         return "torch was limited to a part of the card"
     if not record["warm_up"]:

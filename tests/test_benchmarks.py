@@ -51,6 +51,7 @@ def folder(tmp_path_factory):
         f"run {TINY} --label phases --rows reference ddp zero3-cpu --precision 32-true --accumulation 2"
         " --tokens 16 generate=6 8-64,steps=5,validate=2 16,hold=1000000TB 16",
         f"run {TINY} --rows zero3_offload --tokens 16 --package {copy.parent}",
+        f"run {TINY} --label ranks --ranks 2 --rows ddp zero3 fsdp2-gpu --precision 32-true --tokens 16",
     ]
     words = f"-m benchmarks.compare --records {folder}/records.jsonl {' + '.join(commands)}".split()
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
@@ -83,6 +84,17 @@ def test_every_system_does_the_same_work(records, row):
         assert ours["losses"] == pytest.approx(theirs["losses"], rel=1e-5)  # fp32 sums, in another order.
         assert ours["norms"] == pytest.approx(theirs["norms"], rel=1e-4)
         assert ours["losses"][-1] < ours["losses"][0]
+
+
+@pytest.mark.parametrize("row", ["zero3", "fsdp2-gpu"])
+def test_several_ranks_do_the_same_work_and_count_their_traffic(records, row):
+    (ours,), (ddp,) = (of(records, each, label="ranks") for each in (row, "ddp"))
+    assert ours["losses"] == pytest.approx(ddp["losses"], rel=1e-5)
+    assert ours["norms"] == pytest.approx(ddp["norms"], rel=1e-4)
+    job = Job("ddp", "tiny", (), "32-true", 1, 1e-3, "cpu", 60)
+    assert ours["sent_bytes"] > 2 * sum(parameter.nbytes for parameter in workload.build(job).parameters())
+    assert ours["collectives"]["gloo"] > ddp["collectives"]["gloo"] > 0
+    assert "on each of 2 ranks" in report.markdown([ours, ddp], ["ddp"])
 
 
 def test_each_phase_has_its_own_record(records):
@@ -187,8 +199,8 @@ def test_a_row_runs_another_copy_of_the_package(folder, records):
 def test_the_card_is_limited_to_its_share_of_the_gpu(monkeypatch):
     shares = []
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: SimpleNamespace(total_memory=80 * 10**9))
-    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", lambda share, index: shares.append(share))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: SimpleNamespace(total_memory=80 * 10**9))
+    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", shares.append)
     process.limit_card(bytes_of("24GB"))
     with pytest.raises(ValueError, match=r"the GPU has 80\.0"):
         process.limit_card(bytes_of("96GB"))

@@ -12,12 +12,13 @@ from itertools import groupby
 from pathlib import Path
 
 from benchmarks.compare import package, phases, prepare, report
-from benchmarks.compare.jobs import CLIP, ROWS, SIZES, Job, bytes_of
+from benchmarks.compare.jobs import CLIP, ONE_RANK_ROWS, ROWS, SIZES, Job, bytes_of
 from benchmarks.compare.phases import read_clip, read_option, read_phase
 from benchmarks.compare.running import Runner
 
 _ROOT = Path(__file__).resolve().parents[2]
 _ROUTES = [row for row in ROWS if row.startswith("route-")]
+_FOR_SEVERAL_RANKS = ["floor", "ddp", "zero3", "zero3_offload", "fsdp2", "fsdp2-gpu"]
 
 
 def main(words: Sequence[str]) -> int:
@@ -53,15 +54,16 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("prepare", help="only compile DeepSpeed's ops")
 
     run = commands.add_parser("run", help="time rows")
-    _add_work(run, rows=list(ROWS), steps=7, clips=[CLIP], learning_rate=1e-5)
+    _add_work(run, rows=None, steps=7, clips=[CLIP], learning_rate=1e-5)
     run.add_argument("--precision", choices=["bf16-true", "bf16-mixed", "32-true"], default="bf16-true")
+    run.add_argument("--ranks", type=int, default=1, help="on this machine; they share GPUs if there are too few")
     run.add_argument("--compile", action="store_true", help="each layer, with torch.compile")
     run.add_argument("--trace", nargs="?", const="build/traces", metavar="FOLDER", help="profile a step of each phase")
     run.add_argument("--card", type=bytes_of, metavar="SIZE", help="the most that torch may take of the GPU, as 24GB")
 
     check = commands.add_parser("check", help="compare our masters with those of torch's AdamW")
     _add_work(check, rows=_ROUTES, steps=2, clips=[CLIP, None], learning_rate=1e-4)
-    check.set_defaults(precision="bf16-true", trace=None, compile=False, card=None)
+    check.set_defaults(precision="bf16-true", trace=None, compile=False, card=None, ranks=1)
 
     table = commands.add_parser("report", help="print the tables of any records")
     table.add_argument("files", nargs="*", type=Path, help="to merge; by default, that of --records")
@@ -71,7 +73,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add_work(
-    parser: argparse.ArgumentParser, rows: list[str], steps: int, clips: list[float | None], learning_rate: float
+    parser: argparse.ArgumentParser, rows: list[str] | None, steps: int, clips: list[float | None], learning_rate: float
 ) -> None:
     add = parser.add_argument
     add("--rows", nargs="+", choices=ROWS, default=rows, metavar="ROW", help=", ".join(ROWS))
@@ -97,7 +99,10 @@ def _jobs(command: argparse.Namespace) -> list[Job]:
     first, *later = by_clip[0]
     if first.generate:
         raise ValueError("`generate` runs after training steps, so it cannot be the first phase.")
-    if check and (later or size.masked or any(ROWS[row][0] != "zero3" for row in command.rows)):
+    rows = command.rows or (_FOR_SEVERAL_RANKS if command.ranks > 1 else list(ROWS))
+    if command.ranks < 1 or (command.ranks > 1 and set(rows) & set(ONE_RANK_ROWS)):
+        raise ValueError(f"`--ranks` must be at least 1, and just that for {' and '.join(ONE_RANK_ROWS)}.")
+    if check and (later or size.masked or any(ROWS[row][0] != "zero3" for row in rows)):
         raise ValueError("`check` takes one phase, a Llama, and only rows of this strategy.")
     if command.card is not None and (command.device == "cpu" or not command.card):
         raise ValueError("`--card` needs a GPU, and a size above 0.")
@@ -123,9 +128,10 @@ def _jobs(command: argparse.Namespace) -> list[Job]:
             card_bytes=command.card,
             package=folder and str(folder),
             label=command.label or (copy_name if ROWS[row][0] == "zero3" else None),
+            ranks=command.ranks,
         )
         for its_phases in by_clip
-        for row in command.rows
+        for row in rows
     ]
 
 

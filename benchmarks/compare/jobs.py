@@ -31,23 +31,27 @@ SIZES = {
 CLIP = 0.01  # Far below the norms of these models, so that every step clips. At 1.0 some steps would not.
 
 _OFFLOADED = {"offload_parameters": "cpu", "offload_optimizer": "cpu"}
+_ON_DEVICE = {"offload_parameters": "none", "offload_optimizer": "none"}
 ROWS: dict[str, tuple[str, dict[str, Any]]] = {  # The module in `systems`, and the arguments of `Zero3Strategy`.
     "floor": ("plain", {}),
     "plain": ("plain", {}),
     "ddp": ("plain", {}),
     "reference": ("plain", {}),
+    "zero3": ("zero3", _ON_DEVICE),
     "zero3_offload": ("zero3", {}),
     "zero3-12GB": ("zero3", {"device_memory": "12GB"}),
     "zero3-cpu": ("zero3", _OFFLOADED),
     "zero3-bf16-sums": ("zero3", {"gradient_dtype": "bfloat16"}),
-    "route-gpu": ("zero3", {"offload_parameters": "none", "offload_optimizer": "none"}),
+    "route-gpu": ("zero3", _ON_DEVICE),
     "route-cpu": ("zero3", _OFFLOADED | {"update_route": "cpu"}),
     "route-streamed": ("zero3", _OFFLOADED | {"update_route": "streamed"}),
     "deepspeed-default": ("deepspeed", {}),
     "deepspeed-tuned": ("deepspeed", {}),
     "deepspeed-reflow": ("deepspeed", {}),
     "fsdp2": ("fsdp2", {}),
+    "fsdp2-gpu": ("fsdp2", {}),
 }
+ONE_RANK_ROWS = ("plain", "reference")
 
 
 def bytes_of(size: str | int) -> int:
@@ -77,7 +81,7 @@ class Phase:
 
 @dataclass(frozen=True)
 class Job:
-    """All that one process does."""
+    """All that one process does, or each rank's."""
 
     row: str
     size: str
@@ -94,6 +98,8 @@ class Job:
     card_bytes: int | None = None  # The most that torch may take of the GPU.
     package: str | None = None  # The folder that holds `lightning_zero3`, if it is not to be found as usual.
     label: str | None = None
+    ranks: int = 1
+    rank: int = 0
 
     @property
     def family(self) -> str:
@@ -122,6 +128,7 @@ class Job:
             self.size,
             f"generate={phase.generate}" if phase.generate else f"{tokens} tokens",
             self.accumulation > 1 and f"{self.accumulation} batches a step",
+            self.ranks > 1 and f"{self.ranks} ranks",
         ]
         return ", ".join(filter(None, parts))
 
@@ -134,6 +141,7 @@ class Job:
             "size": self.size,
             "precision": self.precision,
             "accumulation": self.accumulation,
+            "ranks": self.ranks if self.ranks > 1 else None,
             "learning_rate": self.learning_rate,
             "card_limit_bytes": self.card_bytes,
             "label": self.label,

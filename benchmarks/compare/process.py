@@ -17,13 +17,13 @@ from typing import Any
 
 import torch
 
-from benchmarks.compare import package
+from benchmarks.compare import package, ranks
 from benchmarks.compare.jobs import Job
 from benchmarks.compare.recorder import Recorder, leave
 from benchmarks.compare.running import CANNOT_FORK
 
 
-def main(job: Job, connection: Connection) -> None:
+def main(job: Job, port: int, connection: Connection) -> None:
     def send(message: dict[str, Any]) -> None:
         connection.send(json.dumps(message))  # Not a pickle, which could make the runner import torch.
 
@@ -41,6 +41,8 @@ def main(job: Job, connection: Connection) -> None:
 
     recorder = Recorder(job, send)
     try:
+        if job.ranks > 1:
+            ranks.join(job, port)
         send({"machine": _machine(job), "versions": _versions()})
     except (RuntimeError, AssertionError) as error:
         if "fork" in str(error) or "initializ" in str(error):
@@ -61,17 +63,18 @@ def main(job: Job, connection: Connection) -> None:
 def limit_card(nbytes: int) -> None:
     if not torch.cuda.is_available():
         raise ValueError("`--card` needs a GPU, and torch finds none.")
-    total_bytes = torch.cuda.get_device_properties(0).total_memory
+    total_bytes = torch.cuda.get_device_properties().total_memory
     if nbytes > total_bytes:
         raise ValueError(f"`--card` asks for {nbytes / 1e9:.1f} GB, but the GPU has {total_bytes / 1e9:.1f}.")
-    torch.cuda.set_per_process_memory_fraction(nbytes / total_bytes, 0)
+    torch.cuda.set_per_process_memory_fraction(nbytes / total_bytes)
 
 
 def _machine(job: Job) -> dict[str, Any]:
-    gpu = torch.cuda.get_device_properties(0) if job.device == "cuda" else None
+    gpu = torch.cuda.get_device_properties() if job.device == "cuda" else None
     names = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")]
     return {
         "gpu": gpu and gpu.name,
+        "gpus": gpu and min(job.ranks, torch.cuda.device_count()),
         "gpu_bytes": gpu and gpu.total_memory,
         "cpu": names[0].partition(": ")[2] if names else platform.machine(),
         "cores": len(os.sched_getaffinity(0)),

@@ -10,8 +10,10 @@ import os
 import resource
 import statistics
 import sys
+import threading
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import pairwise
@@ -22,6 +24,7 @@ from torch import Tensor, nn
 
 from benchmarks.compare.generation import generate
 from benchmarks.compare.jobs import Job, Phase, bytes_of
+from benchmarks.compare.ranks import traffic
 from benchmarks.compare.tracing import Trace
 
 _TRACED_TOKENS = 4
@@ -64,10 +67,12 @@ class Recorder:
             self._setup_s = time.perf_counter() - self._fit_began_s
         if done < self.phase.warm_up:
             self._read_device_peaks()
+        if done == self.phase.warm_up:
+            self._traffic = traffic(self._job)
         extra = done - self.phase.warm_up - self.phase.steps
         if extra == 0:
             self._send(self._record())
-        if extra >= 0 and self._job.trace:
+        if extra >= 0 and self._job.trace and self._job.rank == 0:
             self._trace(extra)
         if extra == self._job.traced_steps:
             self._next_phase(model)
@@ -112,10 +117,13 @@ class Recorder:
         self._validation_losses: list[Tensor] = []
         self._norms: list[Tensor | float] = []
         self._peaks: dict[str, int] = {}
+        self._traffic = Counter[str]()  # At the start of the timed steps.
 
     def _next_phase(self, model: nn.Module) -> None:
         self._index += 1
         if self._index == len(self._job.phases):
+            if self._job.rank:  # Rank 0 may still need this one, which the runner ends.
+                threading.Event().wait()
             leave(0)
         self._forget_phase()
         if self._on_gpu:
@@ -133,7 +141,7 @@ class Recorder:
             generate(job, phase, model, phase.warm_up)
         token_s, tokens = zip(*(generate(job, phase, model, phase.generate) for _ in range(phase.steps)), strict=True)
         self._send({"status": "ok", "token_s": token_s, "generated": tokens[0], **self._memory()})
-        if job.trace:
+        if job.trace and job.rank == 0:
             trace = Trace(job, self._index)
             generate(job, phase, model, 1)
             trace.begin()
@@ -160,6 +168,7 @@ class Recorder:
         self._peaks = {name: max(nbytes, self._peaks.get(name, 0)) for name, nbytes in now.items()}
 
     def _record(self) -> dict[str, Any]:
+        traffic_by_step = self._traffic_by_step()  # First, so that both readings fall at the same point of a step.
         self._starts[-1].wait()
         seconds = [start.seconds_to(end) for start, end in pairwise(self._starts)]
         losses, batches = [float(loss) for loss in self._losses], self._job.accumulation
@@ -173,8 +182,14 @@ class Recorder:
             "losses": [statistics.fmean(losses[at : at + batches]) for at in range(0, len(losses), batches)],
             "norms": [float(norm) for norm in self._norms],
             "validation_losses": [float(loss) for loss in self._validation_losses],
+            **traffic_by_step,
             **self._memory(),
         }
+
+    def _traffic_by_step(self) -> dict[str, Any]:
+        counts = {name: count / self.phase.steps for name, count in (traffic(self._job) - self._traffic).items()}
+        sent = {"sent_bytes": counts.pop("bytes")} if "bytes" in counts else {}
+        return {"collectives": counts, **sent} if counts else {}
 
     def _host_clock_s(self) -> list[float]:
         return [end.host_s - start.host_s for start, end in pairwise(self._starts)]

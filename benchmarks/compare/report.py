@@ -12,7 +12,7 @@ from benchmarks.compare.jobs import ROWS
 
 Record = dict[str, Any]
 
-_FOR_FLOOR = ("size", "tokens", "precision", "accumulation", "tokens_by_step", "validate", "generate")
+_FOR_FLOOR = ("size", "tokens", "precision", "accumulation", "ranks", "tokens_by_step", "validate", "generate")
 _FOR_TIMES = (*_FOR_FLOOR, "clip")
 _FOR_LOSSES = (*_FOR_TIMES, "learning_rate")
 _TIME_HEADS = {
@@ -22,7 +22,8 @@ _TIME_HEADS = {
 }
 _TIMING_HEADS = (
     *("Times the floor", "Times DDP", "Times plain", "Times Reflow's speed", "Host GB", "GPU GB, allocated / in use"),
-    *("Start-up s", "Steps clipped", "Loss, first to last", "Largest loss gap", "Machine"),
+    *("Start-up s", "Steps clipped", "Loss, first to last", "Largest loss gap"),
+    *("Collectives a step", "GB sent a step", "Machine"),
 )
 _CHECK_HEADS = (
     *("Row", "Work", "Verdict", "Steps clipped", "Error", "Worst tensor", "Worst element", "Stale share"),
@@ -85,6 +86,10 @@ def _by_work(records: list[Record]) -> dict[str, list[Record]]:
 
 
 def _work(record: Record) -> str:
+    return _work_of_a_rank(record) + (f", on each of {record['ranks']} ranks" if record.get("ranks") else "")
+
+
+def _work_of_a_rank(record: Record) -> str:
     if record["kind"] == "generation":
         return (
             f"{record['size']}, generating {record['generate']} tokens after {record['tokens']}, {record['precision']}"
@@ -145,6 +150,8 @@ def _timing_cells(record: Record, records: list[Record], against: Sequence[str])
         _clipped(record),
         f"{losses[0]:.4f} to {losses[-1]:.4f}",
         _loss_gap(record, records, against),
+        ", ".join(f"{count:g} on {backend}" for backend, count in record.get("collectives", {}).items()),
+        f"{record['sent_bytes'] / 1e9:.2f}" if "sent_bytes" in record else "",
     ]
 
 
@@ -214,7 +221,9 @@ def _machine(records: list[Record], boot: str) -> str:
         return f"boot {boot[:8]}"
     machine, versions = record["machine"], ", ".join(f"{k} {v}" for k, v in record["versions"].items() if v)
     host = f"{machine['cores']} cores of {machine['cpu']}, {_gb(machine['host_bytes'])} GB"
-    return f"{machine['gpu'] or 'no GPU'}; {host}; {versions}; boot {boot[:8]}"
+    count = max(r["machine"].get("gpus") or 1 for r in records if r["boot_id"] == boot and "machine" in r)
+    gpus = f"{count} of {machine['gpu']}" if count > 1 else machine["gpu"] or "no GPU"
+    return f"{gpus}; {host}; {versions}; boot {boot[:8]}"
 
 
 def _table(heads: Sequence[str], rows: list[tuple[list[str], str]]) -> str:

@@ -1,15 +1,17 @@
-"""Runs each job in a process of its own, and appends a record for each of its phases, however the process ends."""
+"""Runs each job in processes of its own, and appends a record for each of its phases, however they end."""
 
 import json
 import multiprocessing
 import os
 import signal
+import socket
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime, timezone
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
@@ -50,15 +52,22 @@ class Runner:
         return passed and failure is None
 
     def _messages(self, job: Job) -> Iterator[dict[str, Any]]:
-        receiver, sender = self._context.Pipe(duplex=False)
-        process = self._context.Process(target=_enter, args=(job, sender))
-        process.start()
-        sender.close()
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        processes: dict[Connection, BaseProcess] = {}
         try:
-            yield from _watch(process, receiver, job.timeout_s)
+            for rank in range(job.ranks):
+                receiver, sender = self._context.Pipe(duplex=False)
+                process = self._context.Process(target=_enter, args=(replace(job, rank=rank), port, sender))
+                process.start()
+                sender.close()
+                processes[receiver] = process
+            process = yield from _watch(processes, job.timeout_s)
         finally:
-            process.kill()
-            process.join()  # Its memory must be free before the next job starts.
+            for each in processes.values():
+                each.kill()
+            for each in processes.values():
+                each.join()  # Its memory must be free before the next job starts.
         if process.exitcode == CANNOT_FORK and self._context.get_start_method() != "spawn":
             print("An import started CUDA in the fork server, so each row will import for itself.", flush=True)
             self._context = multiprocessing.get_context("spawn")
@@ -93,32 +102,42 @@ def _outcome(record: dict[str, Any]) -> str:
     if "allocated_bytes" in record:
         parts.append(f"GPU {record['allocated_bytes'] / 1e9:.1f} GB")
     parts.append(f"host {record['host_bytes'] / 1e9:.1f} GB")
+    parts += [f"{count:g} collectives on {name}" for name, count in record.get("collectives", {}).items()]
+    if "sent_bytes" in record:
+        parts.append(f"{record['sent_bytes'] / 1e9:.2f} GB sent")
     if "package" in record and not record["package"]["native"]:
         parts.append("WITHOUT the compiled kernels")
     return ", ".join(parts)
 
 
-def _watch(process: BaseProcess, receiver: Connection, timeout_s: float) -> Iterator[dict[str, Any]]:
-    deadline_s = time.monotonic() + timeout_s
-    while process.is_alive() or receiver.poll():
-        if receiver.poll(_POLL_S):
+def _watch(processes: dict[Connection, BaseProcess], timeout_s: float) -> Generator[dict[str, Any], None, BaseProcess]:
+    """Yield rank 0's messages and any rank's failure. Return the first process to end, or else rank 0's."""
+    deadline_s, first = time.monotonic() + timeout_s, next(iter(processes.values()))
+    while True:
+        if ready := wait(list(processes), _POLL_S):
+            receiver = min(ready, key=list(processes).index)
             try:
-                yield json.loads(receiver.recv())
+                message = json.loads(receiver.recv())
             except EOFError:
-                process.join(max(deadline_s - time.monotonic(), 1))
-                return
+                processes[receiver].join(max(deadline_s - time.monotonic(), 1))
+                return processes[receiver]
+            if processes[receiver] is first or "error" in message:
+                yield message
+        elif ended := [process for pipe, process in processes.items() if not (process.is_alive() or pipe.poll())]:
+            return ended[0]
         elif psutil.virtual_memory().available < _LEAST_FREE_BYTES:
             yield {"status": "out of memory", "error": "host memory ran out"}
-            return
+            return first
         elif time.monotonic() > deadline_s:
-            with suppress(ProcessLookupError):
-                os.kill(process.pid, signal.SIGUSR1)  # It prints where its threads are.
-            process.join(_POLL_S)
+            for process in processes.values():
+                with suppress(ProcessLookupError):
+                    os.kill(process.pid, signal.SIGUSR1)  # It prints where its threads are.
+                process.join(_POLL_S)
             yield {"status": "timed out", "error": f"after {timeout_s:g} s"}
-            return
+            return first
 
 
-def _enter(job: Job, connection: Connection) -> None:
+def _enter(job: Job, port: int, connection: Connection) -> None:
     from benchmarks.compare import process  # Here, to keep torch out of the runner.
 
-    process.main(job, connection)
+    process.main(job, port, connection)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import BertConfig, BertForMaskedLM, LlamaConfig, LlamaForCausalLM
 
 from benchmarks.compare.jobs import SIZES, Job, Phase
+from benchmarks.compare.ranks import Cards, share_cards
 from benchmarks.compare.recorder import Recorder
 
 _MASK_TOKEN = 103  # BERT's own.
@@ -65,7 +66,7 @@ def steps(job: Job) -> list[list[Tensor]]:
     """
     every = []
     for phase in job.phases:
-        generator = torch.Generator().manual_seed(phase.tokens)
+        generator = torch.Generator().manual_seed(phase.tokens + (job.rank << 24))
         for step, tokens in enumerate(job.tokens_by_step(phase)):
             if step == 0 or job.check or phase.most_tokens:
                 batches = list(_draw(job, job.accumulation, tokens, generator).to(job.device))
@@ -117,8 +118,8 @@ def fit(module: LanguageModel, strategy: Any) -> None:
     job = module.job
     validates = any(phase.validate for phase in job.phases)
     trainer = L.Trainer(
-        accelerator=job.device,
-        devices=1,
+        accelerator=Cards() if share_cards(job) else job.device,
+        devices=job.ranks,
         strategy=strategy,
         precision=job.precision,
         gradient_clip_val=module.recorder.phase.clip,
