@@ -47,7 +47,7 @@ class Handler(Protocol):
 
 class Request(NamedTuple):
     handler: Address | None  # From `register`. None asks for nothing, and only keeps the ranks in step.
-    detail: Hashable = None
+    details: tuple[Hashable, ...]  # Each is served once, for all the ranks that ask for it.
 
 
 class _Offer(Request):
@@ -102,19 +102,19 @@ class ControlChannel:
         self.handlers[address] = self._shared.handlers[address] = handler
         return address
 
-    def ask(self, what: str, request: Request, wake: bool = False) -> Any:
-        """Have `request` served, and return this rank's result. With `wake`, read servers may answer for the others."""
+    def ask(self, what: str, request: Request, wake: bool = False) -> list[Any]:
+        """Have `request` served, and return a result for each detail. With `wake`, read servers may answer."""
         with self.lock:
-            told = self._tell_all(what, request, wake) if self._size > 1 else ([what], [request])
-            return self._serve(*told).get(request)
+            results = self._serve(*(self._tell_all(what, request, wake) if self._size > 1 else ([what], [request])))
+            return [results.get((request.handler, detail)) for detail in request.details]
 
     def offer(self, what: str, value: Hashable, wake: bool) -> list[Any]:
         """Return what each rank offers now, or None for one that is doing something else, and will go on with that."""
         with self.lock:
             while True:
-                whats, values = self._tell_all(what, _Offer(None, value), wake)
+                whats, values = self._tell_all(what, _Offer(None, (value,)), wake)
                 if not self._serve(whats, values):
-                    return [theirs.detail if isinstance(theirs, _Offer) else None for theirs in values]
+                    return [theirs.details[0] if isinstance(theirs, _Offer) else None for theirs in values]
 
     def broadcast(self, tensor: Tensor, what: str, source: int = 0) -> None:
         """Give a host tensor the values that it has on rank `source`. Call it under `lock`."""
@@ -197,18 +197,21 @@ class ControlChannel:
         finally:
             self.lock.release()
 
-    def _serve(self, whats: Sequence[str], values: Sequence[Any]) -> dict[Request, Any]:
-        results = {}
-        for rank, (what, request) in enumerate(zip(whats, values, strict=True)):
-            if isinstance(request, Request) and request.handler is not None and request not in results:
-                askers = [n for n, theirs in enumerate(values) if isinstance(theirs, Request) and theirs == request]
-                try:
-                    results[request] = self._shared.handlers[request.handler].serve(request.detail, askers)
-                except KeyError:
-                    raise RuntimeError(
-                        f"Rank {rank} came to {what}, but rank {self._rank} no longer has its part of that tensor. "
-                        "Keep it on every rank, or keep a `.clone()`."
-                    ) from None
+    def _serve(self, whats: Sequence[str], values: Sequence[Any]) -> dict[tuple[Address | None, Hashable], Any]:
+        askers: dict[tuple[Address, Hashable], list[int]] = {}
+        for rank, request in enumerate(values):
+            if isinstance(request, Request) and request.handler is not None:
+                for detail in request.details:
+                    askers.setdefault((request.handler, detail), []).append(rank)
+        results: dict[tuple[Address | None, Hashable], Any] = {}
+        for (address, detail), ranks in askers.items():
+            try:
+                results[address, detail] = self._shared.handlers[address].serve(detail, ranks)
+            except KeyError:
+                raise RuntimeError(
+                    f"Rank {ranks[0]} came to {whats[ranks[0]]}, but rank {self._rank} no longer has its part of that "
+                    "tensor. Keep it on every rank, or keep a `.clone()`."
+                ) from None
         return results
 
     def _tell_all(self, what: str, value: object, wake: bool = False) -> tuple[Sequence[str], Sequence[Any]]:

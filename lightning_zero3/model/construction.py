@@ -53,7 +53,7 @@ class InitShard(Backing):
         whole = (
             self.shard
             if self.is_whole
-            else self._world.channel.ask(f"a read of {self._name}", Request(self._address, "read"))
+            else self._world.channel.ask(f"a read of {self._name}", Request(self._address, ("read",)))[0]
         )
         return whole[: self._numel].to(device).to(dtype)
 
@@ -63,7 +63,7 @@ class InitShard(Backing):
         if self._world.rank == 0:
             self._outgoing = values
         self._world.channel.ask(
-            f"a write to {self._name}", Request(self._address if self._world.rank == 0 else None, "write")
+            f"a write to {self._name}", Request(self._address if self._world.rank == 0 else None, ("write",))
         )
         return True
 

@@ -2,13 +2,18 @@
 
 A fetch is always on demand. The order seen in the last pass of the same kind only decides what is prefetched, so a
 wrong guess costs time and nothing else. A copy is never refilled: what was read from it stays valid.
+
+Weights that are gathered come a window at a time, because the ranks must meet before each request. A model that fits
+is one window.
 """
 
 import threading
+from bisect import bisect
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
+from itertools import accumulate
 
 from torch import Tensor
 
@@ -16,6 +21,7 @@ from lightning_zero3 import torch_private
 from lightning_zero3.shards.flat_buffer import FlatBuffer
 from lightning_zero3.shards.store import ShardStore
 from lightning_zero3.storage.streams import Transfer
+from lightning_zero3.storage.tiers import Role, Tier
 from lightning_zero3.tensor.layout import Span
 
 # 6 ms of copying at 40 GB/s: enough to keep the link busy through an operator that reads no weight.
@@ -38,6 +44,7 @@ class DeviceCache:
         self._positions: dict[FlatBuffer, int] = {}
         self._seen: dict[FlatBuffer, None] = {}
         self._last: FlatBuffer | None = None
+        self._next_window = 0  # The position at which the next window is gathered.
         self._thread = threading.get_ident()  # The one that runs the passes.
         self.limit_bytes = 0
         self.nbytes = 0
@@ -57,7 +64,7 @@ class DeviceCache:
     def following(self, kind: Pass) -> Iterator[None]:
         """Prefetch for a pass, and learn its order. Passes nest: manual optimization runs backward within forward."""
         outer, self._thread = (self._expected, self._positions, self._seen), threading.get_ident()
-        self._expected, self._seen, self._last = self._orders[kind], {}, None
+        self._expected, self._seen, self._last, self._next_window = self._orders[kind], {}, None, 0
         self._positions = {buffer: position for position, buffer in enumerate(self._expected)}
         try:
             yield
@@ -77,6 +84,9 @@ class DeviceCache:
             self.hits, self.misses = self.hits + (buffer in self._copies), self.misses + (buffer not in self._copies)
         if buffer.is_resident or buffer.nbytes > self.limit_bytes:
             values = self._store.reader.fetch(buffer, span, self._store.device).wait()
+        elif buffer.whole is None:
+            self._last = buffer
+            return self._gather(buffer).wait()[span.slice]
         else:
             values = self._bring(buffer).wait()[span.slice]
         if buffer is not self._last:
@@ -111,10 +121,35 @@ class DeviceCache:
             self.nbytes += buffer.nbytes
         return self._copies[buffer]
 
+    def _gather(self, current: FlatBuffer) -> Transfer:
+        """Return a buffer's copy. What is asked for never depends on timing, so like ranks ask for the same."""
+        position, window = self._positions.get(current), [current]
+        if position is not None and (current not in self._copies or position >= self._next_window):
+            window += self._window_after(position)
+            is_last = position + len(window) == len(self._expected)
+            self._next_window = position + (len(window) if is_last else max(1, len(window) // 2))
+        copies = {buffer: self._bring(buffer) for buffer in window if buffer in self._copies}
+        if missing := [buffer for buffer in window if buffer not in copies]:
+            nbytes, parts = sum(buffer.nbytes for buffer in missing), [(each, each.layout.whole) for each in missing]
+            self.shrink(self.limit_bytes - nbytes)
+            gathered = dict(zip(missing, self._store.reader.gather(parts, self._store.device), strict=True))
+            self._copies.update(gathered)
+            self.nbytes += nbytes
+            copies |= gathered
+        return copies[current]
+
+    def _window_after(self, position: int) -> list[FlatBuffer]:
+        upcoming, room = self._expected[position + 1 :], (self.limit_bytes - self._expected[position].nbytes) // 2
+        if self._store.allocator.tiers[Role.STATE] is not Tier.DEVICE:  # A request waits for all its updates.
+            room = min(room, _PREFETCH_BYTES)
+        elif sum(buffer.nbytes for buffer in self._expected) <= self.limit_bytes:
+            return upcoming
+        return upcoming[: bisect(list(accumulate(buffer.nbytes for buffer in upcoming)), room)]
+
     def _prefetch_after(self, current: FlatBuffer) -> None:
         allocator = self._store.allocator
-        has_all = not allocator.gathers_weights and self.nbytes >= allocator.offloaded_weight_bytes
-        if has_all or current not in self._positions:
+        has_all = self.nbytes >= allocator.offloaded_weight_bytes
+        if has_all or allocator.gathers_weights or current not in self._positions:
             return
         # Half of the cache stays for what was used last: recomputation comes back to it.
         room, window_bytes, missing = (self.limit_bytes - current.nbytes) // 2, 0, []
@@ -129,8 +164,7 @@ class DeviceCache:
             else:
                 missing.append(buffer)
         for buffer in missing:
-            # A gather is cheapest when all ranks ask for it at once, so it waits rather than depend on timing.
-            if buffer.whole is not None and not self._store.updates.reached(buffer.sequence_number):
+            if not self._store.updates.reached(buffer.sequence_number):
                 return
             self._bring(buffer)
 

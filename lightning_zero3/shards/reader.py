@@ -70,6 +70,16 @@ class ShardReader:
         self.wait(buffer)
         return _own_part(buffer, span)
 
+    def gather(self, parts: Sequence[tuple[FlatBuffer, Span]], device: torch.device) -> list[Transfer]:
+        """As `fetch`, for spans of several buffers whose shards only their ranks can see. It takes one exchange."""
+        for buffer, _ in parts:
+            self.check_process(buffer.name)
+            self.wait(buffer)
+        wanted = tuple(_Wanted(buffer.number, span, buffer.sequence_number) for buffer, span in parts)
+        what = f"a read of the {parts[0][0].role.value} of {parts[0][0].name}"
+        gathered: list[Transfer] = self._world.channel.ask(what, Request(self._handler, wanted), wake=True)
+        return [each if each.result.device == device else Transfer(each.wait().to(device)) for each in gathered]
+
     def serve(self, wanted: _Wanted, askers: Sequence[int]) -> Transfer:
         """Gather a span for the ranks that have asked for it: on the devices if all have, else on the host."""
         self._updates.poll_until(wanted.sequence_number, "a tensor that another rank reads")
@@ -95,10 +105,7 @@ class ShardReader:
 
     def _copy(self, buffer: FlatBuffer, span: Span, device: torch.device) -> Transfer:
         if buffer.whole is None:
-            request = Request(self._handler, _Wanted(buffer.number, span, buffer.sequence_number))
-            what = f"a read of the {buffer.role.value} of {buffer.name}"
-            gathered: Transfer = self._world.channel.ask(what, request, wake=True)
-            return gathered if gathered.result.device == device else Transfer(gathered.wait().to(device))
+            return self.gather([(buffer, span)], device)[0]
         values = buffer.whole[span.slice]
         if device == self.device:
             return self._streams.fetch(values)
