@@ -28,12 +28,15 @@ def test_swapping_keeps_identity_attributes_and_hooks():
     assert calls == ["hook", "second", True, "third"] and not torch_private.in_backward()
 
 
-def test_a_step_hook_can_go_first():
+def test_step_hooks_can_go_innermost():
     optimizer, calls = torch.optim.SGD([nn.Parameter(torch.ones(1))]), []
-    optimizer.register_step_post_hook(lambda *_: calls.append("theirs"))
-    torch_private.run_step_hook_first(optimizer, optimizer.register_step_post_hook(lambda *_: calls.append("ours")))
+    before = optimizer.register_step_pre_hook(lambda *_: calls.append("our first"))
+    optimizer.register_step_pre_hook(lambda *_: calls.append("their first"))
+    optimizer.register_step_post_hook(lambda *_: calls.append("their last"))
+    after = optimizer.register_step_post_hook(lambda *_: calls.append("our last"))
+    torch_private.run_step_hooks_innermost(optimizer, before, after)
     optimizer.step()
-    assert calls == ["ours", "theirs"]
+    assert calls == ["their first", "our first", "our last", "their last"]
 
 
 def test_schemas():

@@ -1,8 +1,8 @@
 """The optimizer classes that run fused, and how to read their parameter groups.
 
-A subclass may do anything in its step, so only the classes themselves count. torch has no Lion, so those of two
-libraries are known by name, for as long as their groups have no option that we do not know. DeepSpeed's classes have
-the groups and attributes of ours in `ops`, so the same functions read both.
+A subclass counts if it overrides nothing that a step runs. torch has no Lion, so those of two libraries are known by
+name, for as long as their groups have no option that we do not know. DeepSpeed's classes have the groups and attributes
+of ours in `ops`, so the same functions read both.
 """
 
 from collections.abc import Callable
@@ -17,6 +17,7 @@ from lightning_zero3.ops.rules import Hyperparameters
 
 Group = dict[str, Any]
 
+_BESIDE_STEP = {"add_param_group", "load_state_dict", "state_dict", "zero_grad"}
 _LION_OPTIONS = {"lr", "betas", "weight_decay", "maximize", "foreach", "differentiable", "max_lr_snapshot"}
 
 
@@ -27,7 +28,19 @@ class Recipe:
 
 
 def recipe_for(optimizer: Optimizer) -> Recipe | None:
-    return _RECIPES.get(f"{type(optimizer).__module__}.{type(optimizer).__qualname__}")
+    classes = type(optimizer).__mro__
+    for depth, known in enumerate(classes):
+        if recipe := _RECIPES.get(f"{known.__module__}.{known.__qualname__}"):
+            return None if any(_changes_step(subclass, known) for subclass in classes[:depth]) else recipe
+    return None
+
+
+def _changes_step(subclass: type, known: Any) -> bool:
+    overridden = {name for name in vars(subclass) if hasattr(known, name) and not name.startswith("__")} - _BESIDE_STEP
+    # At its first use torch gives each class a `step` that runs the hooks, and wraps the one that it inherits.
+    if getattr(vars(subclass).get("step"), "__wrapped__", None) in (known.step, getattr(known.step, "__wrapped__", 0)):
+        overridden.remove("step")
+    return bool(overridden)
 
 
 def _numbers(group: Group, *names: str) -> Any:

@@ -1,7 +1,8 @@
 """Attaches to the user's optimizer, which stays the object that Lightning, schedulers and the rate finder see.
 
 Its own `step` always runs, with its hooks. The fused route first takes the parameters that it can, inside the
-closure, and hides their gradients; the optimizer then finds only the others to update.
+closure, and hides their gradients; the optimizer then finds only the others to update. That closure is put in by a
+hook of the class's `step`, so a wrapper around it may still edit the gradients or skip the update.
 """
 
 import weakref
@@ -27,6 +28,9 @@ from lightning_zero3.storage.tiers import HOST, Role
 from lightning_zero3.tensor.sharded import Bindable, ShardedTensor, on_host, refusing_pointers, wrap
 from lightning_zero3.torch_private import compiler
 
+Args = tuple[Any, ...]
+Keywords = dict[str, Any]
+
 optimizers_in_use: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()  # To find a parameter's state by.
 
 
@@ -50,9 +54,10 @@ class OffloadOptimizer:
         self._step_method = optimizer.step = MethodType(step, optimizer)  # type: ignore[method-assign]
         if getattr(optimizer.zero_grad, "__func__", None) is torch.optim.Optimizer.zero_grad:
             optimizer.zero_grad = self._zero_grad  # type: ignore[method-assign]
-        self._hook = optimizer.register_step_post_hook(self._after_own_step) if self._fused else None
-        if self._hook is not None:
-            torch_private.run_step_hook_first(optimizer, self._hook)
+        self._step_hooks = []
+        if fused is not None:
+            before, after = optimizer.register_step_pre_hook, optimizer.register_step_post_hook
+            self._step_hooks = [before(self._before_own_step), after(self._after_own_step)]
         self._own_load, self._serves_loading = optimizer.load_state_dict, False
         self._take_over_state()
         optimizers_in_use.add(optimizer)
@@ -105,9 +110,10 @@ class OffloadOptimizer:
     def detach(self) -> None:
         """Give the optimizer its own step back. Its state stays sharded, and shows the host as its device."""
         optimizers_in_use.discard(self.optimizer)
-        if self._fused is not None and self._hook is not None:
+        if self._fused is not None:
             self._fused.close()
-            self._hook.remove()
+        for hook in self._step_hooks:
+            hook.remove()
         if vars(self.optimizer).get("zero_grad") == self._zero_grad:
             del self.optimizer.zero_grad
         if self._serves_loading:
@@ -132,31 +138,45 @@ class OffloadOptimizer:
         if has_others:
             torch.optim.Optimizer.zero_grad(self.optimizer, set_to_none)
 
-    def _step(self, own_step: Callable[..., Any], closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+    def _step(self, own_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._stepped_by_itself = False
+        try:
+            if self._fused is not None:
+                torch_private.run_step_hooks_innermost(self.optimizer, *self._step_hooks)
+            elif _closure_in(args, kwargs) is None:
+                self._begin_updates()
+            else:
+                self._enter_own_step()  # LBFGS reads the parameters before it calls the closure.
+                args, kwargs = self._with_updates(args, kwargs)
+            result = own_step(*args, **kwargs)
+        finally:
+            self._after_own_step()
+        self._hooks.assigned.hand_back()
+        if self._stepped_by_itself:
+            unfused.shard_state(self._store, self.optimizer, self._bound(), keeps_dtypes=True)
+        return result
+
+    def _before_own_step(self, optimizer: torch.optim.Optimizer, args: Args, kwargs: Keywords) -> tuple[Args, Keywords]:
+        if self._store.closed:
+            return args, kwargs
+        others, kwargs = self._with_updates(args[1:], kwargs)
+        return (optimizer, *others), kwargs
+
+    def _with_updates(self, args: Args, kwargs: Keywords) -> tuple[Args, Keywords]:
+        """Return a step's arguments, with a closure that begins our updates after the given one."""
+        closure = _closure_in(args, kwargs)
+
         def closure_then_updates() -> Any:
             self._own_step_context.close()
             loss = closure() if closure is not None else None
             self._begin_updates()
             return loss
 
-        self._stepped_by_itself = False
-        try:
-            if self._fused is not None:
-                result = own_step(closure=closure_then_updates, **kwargs)
-            elif closure is None:
-                self._begin_updates()
-                result = own_step(**kwargs)
-            else:
-                self._enter_own_step()  # LBFGS reads the parameters before it calls the closure.
-                result = own_step(closure=closure_then_updates, **kwargs)
-        finally:
-            self._after_own_step()
-        self._hooks.assigned.hand_back()
-        if self._stepped_by_itself:
-            unfused.shard_state(self._store, self.optimizer, self._bound())
-        return result
+        return ((closure_then_updates, *args[1:]), kwargs) if args else ((), kwargs | {"closure": closure_then_updates})
 
     def _begin_updates(self) -> None:
+        if self._hooks.hidden:  # They have begun: torch runs its hooks twice if someone has patched the class's `step`.
+            return
         self._hooks.collect()
         self._store.lone_writes.settle(self._weights)
         if self._fused is not None:
@@ -176,6 +196,8 @@ class OffloadOptimizer:
         self._own_step_context.enter_context(unfused.showing_masters(self._bound()))
         self._own_step_context.enter_context(unfused.sharding_new_state(self._store))
         self._own_step_context.enter_context(refusing_pointers())
+        # A compiled step could not write to shards.
+        self._own_step_context.enter_context(torch.compiler.set_stance("force_eager"))
 
     def _after_own_step(self, *_: Any) -> None:
         self._own_step_context.close()
@@ -198,3 +220,7 @@ class OffloadOptimizer:
 
     def _bound(self) -> Sequence[BoundParameter]:
         return bindings_of(self._parameters())
+
+
+def _closure_in(args: Args, kwargs: Keywords) -> Callable[[], Any] | None:
+    return args[0] if args else kwargs.get("closure")

@@ -2,8 +2,12 @@
 
 Every rank runs the whole step, and each write goes through to the shards. 16-bit parameters show their fp32
 masters meanwhile, since `p.copy_(p - small)` in 16 bits would lose the update.
+
+State that was not made from a sharded tensor is replaced by a sharded copy, but only where its optimizer cannot tell.
 """
 
+import warnings
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -11,8 +15,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from lightning_zero3 import torch_private
 from lightning_zero3.model.parameter import BoundParameter, as_sharded
 from lightning_zero3.ops.master import master_dtype
+from lightning_zero3.shards.chunk import InSlot
 from lightning_zero3.shards.flat_buffer import PlacementGroup
 from lightning_zero3.shards.store import InBuffer, ShardStore
 from lightning_zero3.storage.tiers import Role
@@ -39,20 +45,41 @@ def sharding_new_state(store: ShardStore) -> Iterator[None]:
         yield
 
 
-def shard_state(store: ShardStore, optimizer: torch.optim.Optimizer, bound: Iterable[BoundParameter]) -> None:
-    """Shard, in full precision, whatever state has its parameter's shape and was made in some other way."""
-    for item in bound:
-        state = optimizer.state.get(item.parameter)
-        for key, value in state.items() if isinstance(state, dict) else ():
-            if is_per_element(value, item.parameter) and value.device == store.device:
-                dtype = master_dtype(value.dtype) if value.dtype == item.slot.chunk.dtype else value.dtype
-                if dtype != value.dtype or not _is_in_buffers_of(store, value):
-                    state[key] = shard(store, value.to(dtype), f"{key} of {item.slot.name}")  # type: ignore[index]
+def shard_state(
+    store: ShardStore, optimizer: torch.optim.Optimizer, bound: Iterable[BoundParameter], keeps_dtypes: bool = False
+) -> None:
+    """Shard whatever state has its parameter's shape and was made in some other way. Collective.
+
+    16-bit state is widened, unless `keeps_dtypes`: a step sees fp32 parameters, so it chose 16 bits on purpose.
+    """
+    found = [
+        (item.slot, state, key)
+        for item in bound
+        if isinstance(state := optimizer.state.get(item.parameter), dict)
+        for key in state
+        if is_per_element(state[key], item.parameter) and _is_outside(store, state[key])
+    ]
+    if not found:
+        return
+    own = [isinstance(state[key], ShardedTensor) or _has_one_owner(state, key) for _, state, key in found]
+    for (slot, state, key), *free in zip(found, *store.world.exchange("the sharding of state", own), strict=True):
+        if all(free):
+            dtype = state[key].dtype
+            dtype = master_dtype(dtype) if dtype == slot.chunk.dtype and not keeps_dtypes else dtype
+            state[key] = shard(store, state[key].to(dtype), f"{key} of {slot.name}")
+        else:
+            warnings.warn(
+                f"{type(optimizer).__name__}'s state {key!r} is a view, or is referred to from elsewhere, so it is "
+                "neither sharded nor offloaded. To save that memory, make it with `torch.zeros_like(p)` in `step`.",
+                stacklevel=1,
+            )
 
 
 def is_per_element(value: object, parameter: Tensor) -> bool:
-    """A scalar parameter's state cannot be told from counters, which must stay ordinary tensors."""
-    return isinstance(value, Tensor) and value.ndim > 0 and value.shape == parameter.shape and not value.is_sparse
+    """Whether state can be sharded. A subclass cannot, and a scalar parameter's state cannot be told from counters."""
+    if not isinstance(value, Tensor) or not (type(value) is Tensor or isinstance(value, ShardedTensor)):
+        return False
+    return value.ndim > 0 and value.shape == parameter.shape and not value.is_sparse
 
 
 @contextmanager
@@ -74,6 +101,15 @@ def _show_masters(bound: Iterable[BoundParameter], shown: bool) -> None:
             item.show_as(dtype)
 
 
-def _is_in_buffers_of(store: ShardStore, tensor: Tensor) -> bool:
+def _is_outside(store: ShardStore, tensor: Tensor) -> bool:
+    """Whether a tensor is on the run's device, but is neither its state nor a view of one of its weights."""
     backing = tensor.zero3_source.backing if isinstance(tensor, ShardedTensor) else None
-    return isinstance(backing, InBuffer) and backing.store is store
+    return tensor.device == store.device and not (isinstance(backing, InBuffer | InSlot) and backing.store is store)
+
+
+def _has_one_owner(state: dict[str, Tensor], key: str) -> bool:
+    """Whether the only way to an ordinary tensor's memory is `state[key]`."""
+    original, state[key] = weakref.ref(state[key]), state[key].data
+    if (kept := original()) is not None:
+        state[key] = kept
+    return kept is None and torch_private.has_memory_to_itself(state[key])

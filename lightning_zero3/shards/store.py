@@ -280,6 +280,8 @@ class InStore(Backing):
 class InBuffer(InStore):
     """A span of one flat buffer: optimizer state."""
 
+    is_optimizer_state = True
+
     def __init__(self, name: str, store: ShardStore, buffer: FlatBuffer, span: Span) -> None:
         self.name, self.store, self.buffer, self.span, self.dtype = name, store, buffer, span, buffer.dtype
 

@@ -90,16 +90,19 @@ def _write(
     targets: list[SourceView] = []
     map_views(targets.append, [given.get(name) for name in written])
     copies: dict[Source, Tensor] = {}
+    dtype_of = _dtypes_beside_state(list(given.values()), given.get(written[0]) if written else None)
     for target in targets:
-        source = target.zero3_source
+        source, dtype = target.zero3_source, dtype_of(target)
         if _name(operator) in _OVERWRITES and is_whole(target) and not any(arg is target for arg in args[1:]):
-            copies[source] = torch.empty(source.numel, dtype=target.dtype, device=target.device)
+            copies[source] = torch.empty(source.numel, dtype=dtype, device=target.device)
         elif source not in copies:
-            copies[source] = source.backing.read(target.dtype, target.device).clone()
+            copies[source] = source.backing.read(dtype, target.device).clone()
     stand_ins = {id(target): shown_in(copies[target.zero3_source], target) for target in targets}
 
     def unwrap(view: SourceView) -> Tensor:
-        return stand_ins[id(view)] if id(view) in stand_ins else values_of(view)
+        if id(view) in stand_ins:
+            return stand_ins[id(view)]
+        return shown_in(view.zero3_source.backing.read(dtype_of(view), view.device), view)
 
     result = _call(operator, args, kwargs, unwrap)
     finish(result)
@@ -111,6 +114,21 @@ def _write(
     if isinstance(result, tuple):
         return tuple(originals.get(id(item), item) for item in result)
     return originals.get(id(result), result)
+
+
+def _dtypes_beside_state(operands: list[Any], target: object) -> Callable[[SourceView], torch.dtype]:
+    """Return the dtype in which a write uses each sharded operand.
+
+    Under DDP an optimizer's state has its parameter's 16 bits, so the two may be mixed outside the step. Here the state
+    is fp32. A sharded parameter then comes as its master, and for one that is ordinary again the state is rounded.
+    """
+    views: list[SourceView] = []
+    map_views(views.append, operands)
+    if not any(view.zero3_source.backing.is_optimizer_state and view.dtype == torch.float32 for view in views):
+        return lambda view: view.dtype
+    if type(target) is torch.nn.Parameter and target.dtype in (torch.bfloat16, torch.float16):
+        return lambda view: target.dtype if view.dtype == torch.float32 else view.dtype
+    return lambda view: torch.float32 if view.zero3_source.backing.dtype == torch.float32 else view.dtype
 
 
 def _collective(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

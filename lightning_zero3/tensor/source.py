@@ -21,6 +21,7 @@ class Backing(ABC):
     dtype: torch.dtype  # The full precision, which can be more than the tensor shows.
     copies_lazily = False  # Whether every change to the values is announced by `Source.release_copies`.
     takes_lone_writes = False  # Whether one rank may write while the others do not.
+    is_optimizer_state = False
 
     @abstractmethod
     def read(self, dtype: torch.dtype, device: torch.device) -> Tensor:

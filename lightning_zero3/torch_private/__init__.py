@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey
 from torch.utils import _python_dispatch
+from torch.utils.hooks import RemovableHandle
 
 NEWEST_TESTED = (2, 16)
 
@@ -75,16 +76,16 @@ def set_parameter_flag(tensor: Tensor, flag: bool) -> None:
         vars(tensor).pop("_is_param", None)
 
 
-def run_hook_last(parameter: Tensor, handle: torch.utils.hooks.RemovableHandle) -> None:
+def run_hook_last(parameter: Tensor, handle: RemovableHandle) -> None:
     """Move one of a parameter's post-accumulate hooks behind the others."""
     hooks: Any = parameter._post_accumulate_grad_hooks
     hooks[handle.id] = hooks.pop(handle.id)
 
 
-def run_step_hook_first(optimizer: torch.optim.Optimizer, handle: torch.utils.hooks.RemovableHandle) -> None:
-    """Move one of an optimizer's post-step hooks before the others."""
-    hooks: Any = optimizer._optimizer_step_post_hooks
-    hooks.move_to_end(handle.id, last=False)
+def run_step_hooks_innermost(optimizer: Any, before: RemovableHandle, after: RemovableHandle) -> None:
+    """Move one of an optimizer's pre-step hooks after the others, and one of its post-step hooks before the others."""
+    optimizer._optimizer_step_pre_hooks.move_to_end(before.id)
+    optimizer._optimizer_step_post_hooks.move_to_end(after.id, last=False)
 
 
 def in_backward() -> bool:

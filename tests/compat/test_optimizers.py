@@ -69,7 +69,8 @@ def test_lamb_steps_the_fp32_master(ranks):
 
 
 class Subclass(ops.DeepSpeedCPUAdam):
-    pass
+    def step(self, closure=None):
+        return super().step(closure)
 
 
 @pytest.mark.parametrize("make", [partial(LAMB, eps_inside_sqrt=True), partial(Subclass, lr=0.02, eps=1e-2)])

@@ -1,0 +1,241 @@
+"""An optimizer is right whatever it does with its state, and whatever is wrapped around its step."""
+
+import warnings
+from functools import partial, wraps
+from unittest.mock import patch
+
+import pytest
+import torch
+from torch import optim
+
+from lightning_zero3.optim.known import recipe_for
+from lightning_zero3.tensor.sharded import ShardedTensor
+from tests.support.optimizers import Optimized, fit_quietly
+from tests.support.oracle import (
+    CROWDED,
+    ON_DEVICE,
+    Program,
+    assert_matches_ddp,
+    make_trainer,
+    see,
+)
+
+ADAMW = partial(optim.AdamW, lr=0.02, eps=1e-2)
+SHORT = {"max_epochs": 1, "limit_val_batches": 0}
+
+
+def _wrapped(around, parameters):
+    optimizer = ADAMW(parameters)
+    optimizer.step = partial(around, optimizer, optimizer.step)
+    return optimizer
+
+
+def skips(optimizer, step, closure):
+    loss, optimizer.calls = closure(), getattr(optimizer, "calls", 0) + 1
+    return step(lambda: loss) if optimizer.calls % 2 else loss
+
+
+def edits_gradients(optimizer, step, closure):
+    closure()
+    optimizer.param_groups[0]["params"][0].grad.neg_()
+    step()
+
+
+def steps_twice(optimizer, step, closure):
+    step(closure)
+    step()
+
+
+def edits_in_a_later_hook(optimizer, step, closure):
+    def hook(_, args, kwargs):
+        return args[:1], {"closure": lambda: (args[1](), optimizer.param_groups[0]["params"][0].grad.neg_())[0]}
+
+    if not hasattr(optimizer, "handle"):  # It counts from the next step, as does one that a callback registers.
+        step(closure)
+        optimizer.handle = optimizer.register_step_pre_hook(hook)
+    else:
+        step(closure)
+
+
+@pytest.mark.parametrize("around", [skips, edits_gradients, steps_twice, edits_in_a_later_hook])
+@pytest.mark.parametrize(("size", "options"), [(1, ON_DEVICE), (2, CROWDED)])
+def test_a_wrapper_decides_what_the_step_sees(ranks, size, options, around):
+    assert_matches_ddp(ranks(size), partial(fit_quietly, partial(_wrapped, around)), options, **SHORT)
+
+
+def _fit_with_a_patched_class(trainer):
+    ADAMW([torch.zeros(1)])
+    with patch.object(optim.AdamW, "step", lambda *args, step=optim.AdamW.step, **kwargs: step(*args, **kwargs)):
+        fit_quietly(ADAMW, trainer)
+
+
+def test_hooks_that_run_twice_make_one_update(ranks):
+    assert_matches_ddp(ranks(1), _fit_with_a_patched_class, CROWDED, **SHORT)
+
+
+def test_a_subclass_is_fused_unless_it_changes_the_step():
+    def is_fused(**members):
+        subclass = type("Leaf", (type("Middle", (optim.AdamW,), members),), {})
+        return recipe_for(subclass([torch.zeros(1)])) is not None
+
+    assert is_fused() and is_fused(describe=lambda self: "", state_dict=lambda self: {})
+    assert not is_fused(step=lambda self, closure=None: None)
+    assert not is_fused(_init_group=lambda *_: False)
+    assert not is_fused(step=wraps(lambda: None)(lambda self: None))
+
+
+class Momentum(optim.Optimizer):
+    """A subclass says how its state is made, and how it decays."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+        self.parameters = self.param_groups[0]["params"]
+
+    def step(self, closure):
+        loss = closure()
+        with torch.no_grad():
+            if not self.state:
+                self.state.update((p, {"m": m}) for p, m in zip(self.parameters, self.make(), strict=True))
+            self.decay()
+            for parameter in self.parameters:
+                parameter.add_(self.state[parameter]["m"].add_(parameter.grad).float(), alpha=-0.1)
+        return loss
+
+    def make(self):
+        return [torch.zeros(p.shape, device=p.device) for p in self.parameters]
+
+    def decay(self):
+        for state in self.state.values():
+            state["m"].mul_(0.5)
+
+
+class InOneBuffer(Momentum):
+    def make(self):
+        self.flat = torch.cat([each.flatten() for each in super().make()])
+        return map(torch.Tensor.view_as, self.flat.split([p.numel() for p in self.parameters]), super().make())
+
+    def decay(self):
+        self.flat.mul_(0.5)
+
+
+class InASecondList(Momentum):
+    def make(self):
+        self.moments = super().make()
+        return self.moments
+
+    def decay(self):
+        torch._foreach_mul_(self.moments, 0.5)
+
+
+class Halving(torch.Tensor):
+    def halve(self):
+        self.mul_(0.5)
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+
+class InASubclass(Momentum):
+    def make(self):
+        return [each.as_subclass(Halving) for each in super().make()]
+
+    def decay(self):
+        for state in self.state.values():
+            state["m"].halve()
+
+
+class BesideAViewOfTheWeight(Momentum):
+    def decay(self):
+        for parameter, state in self.state.items():
+            state["m"].mul_(0.5).add_(state.setdefault("weight", parameter.detach()), alpha=0.1)
+
+
+class InSixteenBits(Momentum):
+    def make(self):
+        return [torch.zeros_like(self.parameters[0], dtype=torch.bfloat16), *(m.bfloat16() for m in super().make()[1:])]
+
+
+@pytest.mark.filterwarnings("ignore:.*neither sharded nor offloaded")
+@pytest.mark.parametrize("make", [InOneBuffer, InASecondList, InASubclass, BesideAViewOfTheWeight])
+@pytest.mark.parametrize(("size", "options"), [(1, ON_DEVICE), (2, CROWDED)])
+def test_state_keeps_its_links(ranks, size, options, make):
+    assert_matches_ddp(ranks(size), partial(fit_quietly, make), options, **SHORT)
+
+
+def _dtypes_of_state():
+    (trainer := make_trainer(CROWDED, precision="bf16-true", max_steps=3)).fit(Optimized(InSixteenBits))
+    return {(type(state["m"]), state["m"].dtype) for state in trainer.optimizers[0].state.values()}
+
+
+def test_state_keeps_a_dtype_that_its_step_chose(ranks):
+    assert ranks(1).run(_dtypes_of_state) == [{(ShardedTensor, torch.bfloat16)}]
+
+
+class Compiled(Momentum):
+    def decay(self):
+        torch.compile(_decay, backend="aot_eager", fullgraph=True)([(p.detach(), p.grad) for p in self.parameters])
+
+
+def _decay(pairs):
+    for weight, gradient in pairs:
+        weight.copy_(weight - 0.1 * gradient.tanh())
+
+
+def test_a_step_may_call_compiled_code(ranks):
+    assert_matches_ddp(ranks(1), partial(fit_quietly, Compiled), CROWDED, **SHORT)
+
+
+class RankZeroKeepsOne(Momentum):
+    def make(self):
+        moments = super().make()
+        self.kept = moments[0] if torch.distributed.get_rank() == 0 else None
+        return moments
+
+
+def _sharded_and_warned(make):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        (trainer := make_trainer(CROWDED, max_steps=2)).fit(Optimized(make))
+    sharded = [isinstance(state["m"], ShardedTensor) for state in trainer.optimizers[0].state.values()]
+    return sharded, any("neither sharded nor offloaded" in str(each.message) for each in caught)
+
+
+def test_only_state_with_another_owner_on_some_rank_stays_whole(ranks):
+    assert ranks(2).run(_sharded_and_warned, Momentum) == [([True] * 4, False)] * 2
+    assert ranks(2).run(_sharded_and_warned, RankZeroKeepsOne) == [([False, True, True, True], True)] * 2
+
+
+class Averaging(optim.SGD):
+    """As a schedule-free optimizer, it moves the weights towards its state and back outside its step."""
+
+    def step(self, closure):
+        loss = super().step(closure)
+        for parameter in self.param_groups[0]["params"]:
+            self.state[parameter].setdefault("start", parameter.detach().clone())
+        return loss
+
+    @torch.no_grad()
+    def move(self, weight):
+        for parameter, state in self.state.items():
+            parameter.lerp_(state["start"].to(parameter.device), weight)
+
+
+class ValidatesElsewhere(Program):
+    @classmethod
+    def main(cls, trainer):
+        (trainer := trainer()).fit(model := cls())
+        trainer.optimizers[0].move(1.0)
+        see("start", model.net[0].weight)
+
+    def configure_optimizers(self):
+        return Averaging(self.parameters(), 0.3)
+
+    def on_validation_start(self):
+        self.optimizers().optimizer.move(0.5)
+
+    def on_validation_end(self):
+        self.optimizers().optimizer.move(-1.0)
+
+
+@pytest.mark.parametrize(("size", "options"), [(1, ON_DEVICE), (2, CROWDED)])
+def test_16_bit_weights_mix_with_state_outside_the_step(ranks, size, options):
+    assert_matches_ddp(ranks(size), ValidatesElsewhere.main, options, precision="bf16-true", tolerance=2e-2)
