@@ -153,7 +153,7 @@ class OffloadOptimizer:
             self._after_own_step()
         self._hooks.assigned.hand_back()
         if self._stepped_by_itself:
-            unfused.shard_state(self._store, self.optimizer, self._bound(), keeps_dtypes=True)
+            unfused.shard_state(self._store, self.optimizer, self._bound(), after_step=True)
         return result
 
     def _before_own_step(self, optimizer: torch.optim.Optimizer, args: Args, kwargs: Keywords) -> tuple[Args, Keywords]:

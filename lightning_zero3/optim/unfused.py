@@ -46,11 +46,11 @@ def sharding_new_state(store: ShardStore) -> Iterator[None]:
 
 
 def shard_state(
-    store: ShardStore, optimizer: torch.optim.Optimizer, bound: Iterable[BoundParameter], keeps_dtypes: bool = False
+    store: ShardStore, optimizer: torch.optim.Optimizer, bound: Iterable[BoundParameter], after_step: bool = False
 ) -> None:
     """Shard whatever state has its parameter's shape and was made in some other way. Collective.
 
-    16-bit state is widened, unless `keeps_dtypes`: a step sees fp32 parameters, so it chose 16 bits on purpose.
+    16-bit state is widened, unless `after_step`: a step sees fp32 parameters, so it chose 16 bits on purpose.
     """
     found = [
         (item.slot, state, key)
@@ -65,9 +65,9 @@ def shard_state(
     for (slot, state, key), *free in zip(found, *store.world.exchange("the sharding of state", own), strict=True):
         if all(free):
             dtype = state[key].dtype
-            dtype = master_dtype(dtype) if dtype == slot.chunk.dtype and not keeps_dtypes else dtype
+            dtype = master_dtype(dtype) if dtype == slot.chunk.dtype and not after_step else dtype
             state[key] = shard(store, state[key].to(dtype), f"{key} of {slot.name}")
-        else:
+        elif after_step:  # Until then, the step's own variables may be the other owners.
             warnings.warn(
                 f"{type(optimizer).__name__}'s state {key!r} is a view, or is referred to from elsewhere, so it is "
                 "neither sharded nor offloaded. To save that memory, make it with `torch.zeros_like(p)` in `step`.",

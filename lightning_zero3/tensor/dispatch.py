@@ -23,6 +23,7 @@ Handler = Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]
 
 _HANDLERS: dict[str, Handler] = {}
 _OVERWRITES = {"copy_", "fill_", "zero_", "normal_", "uniform_"}
+_SIXTEEN_BITS = torch.bfloat16, torch.float16
 _state_maker: ContextVar[Callable[[Tensor, str], Tensor] | None] = ContextVar("state_maker", default=None)
 
 
@@ -116,17 +117,17 @@ def _write(
     return originals.get(id(result), result)
 
 
-def _dtypes_beside_state(operands: list[Any], target: object) -> Callable[[SourceView], torch.dtype]:
+def _dtypes_beside_state(operands: list[Any], target: Any) -> Callable[[SourceView], torch.dtype]:
     """Return the dtype in which a write uses each sharded operand.
 
     Under DDP an optimizer's state has its parameter's 16 bits, so the two may be mixed outside the step. Here the state
-    is fp32. A sharded parameter then comes as its master, and for one that is ordinary again the state is rounded.
+    is fp32. A sharded parameter then comes as its master, and for an ordinary target the state is rounded.
     """
     views: list[SourceView] = []
     map_views(views.append, operands)
     if not any(view.zero3_source.backing.is_optimizer_state and view.dtype == torch.float32 for view in views):
         return lambda view: view.dtype
-    if type(target) is torch.nn.Parameter and target.dtype in (torch.bfloat16, torch.float16):
+    if type(target) in (Tensor, torch.nn.Parameter) and target.dtype in _SIXTEEN_BITS and _state_maker.get() is None:
         return lambda view: target.dtype if view.dtype == torch.float32 else view.dtype
     return lambda view: torch.float32 if view.zero3_source.backing.dtype == torch.float32 else view.dtype
 

@@ -216,7 +216,7 @@ class Averaging(optim.SGD):
     @torch.no_grad()
     def move(self, weight):
         for parameter, state in self.state.items():
-            parameter.lerp_(state["start"].to(parameter.device), weight)
+            (parameter if parameter.ndim > 1 else parameter.data).lerp_(state["start"].to(parameter.device), weight)
 
 
 class ValidatesElsewhere(Program):
