@@ -57,6 +57,8 @@ class ShardReader:
 
     def fetch(self, buffer: FlatBuffer, span: Span, device: torch.device) -> Transfer:
         """Start bringing `span` to `device`. Only a resident buffer gives its own memory instead of a copy."""
+        if buffer.whole is None:
+            return self.gather([(buffer, span)], device)[0]
         self.check_process(buffer.name)
         self.wait(buffer)
         if buffer.is_resident:
@@ -76,9 +78,11 @@ class ShardReader:
             self.check_process(buffer.name)
             self.wait(buffer)
         wanted = tuple(_Wanted(buffer.number, span, buffer.sequence_number) for buffer, span in parts)
-        what = f"a read of the {parts[0][0].role.value} of {parts[0][0].name}"
-        gathered: list[Transfer] = self._world.channel.ask(what, Request(self._handler, wanted), wake=True)
-        return [each if each.result.device == device else Transfer(each.wait().to(device)) for each in gathered]
+        first = parts[0][0]
+        what = f"a read of the {first.role.value} of {first.name}"
+        with torch_private.profiler_range(f"zero3::fetch {first.name}"):
+            gathered: list[Transfer] = self._world.channel.ask(what, Request(self._handler, wanted), wake=True)
+            return [each if each.result.device == device else Transfer(each.wait().to(device)) for each in gathered]
 
     def serve(self, wanted: _Wanted, askers: Sequence[int]) -> Transfer:
         """Gather a span for the ranks that have asked for it: on the devices if all have, else on the host."""
@@ -104,8 +108,7 @@ class ShardReader:
         return Transfer(result)
 
     def _copy(self, buffer: FlatBuffer, span: Span, device: torch.device) -> Transfer:
-        if buffer.whole is None:
-            return self.gather([(buffer, span)], device)[0]
+        assert buffer.whole is not None
         values = buffer.whole[span.slice]
         if device == self.device:
             return self._streams.fetch(values)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from lightning_zero3 import torch_private
+from lightning_zero3.ops.master import REST_DTYPE
 from lightning_zero3.storage.tiers import HOST
 from lightning_zero3.tensor.source import Flipped, GradientBacking, Reinterpreted, Source
 from lightning_zero3.tensor.view import Geometry, SourceView, blank_like, is_whole, map_views, shown_in, values_of
@@ -23,7 +24,6 @@ Handler = Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]
 
 _HANDLERS: dict[str, Handler] = {}
 _OVERWRITES = {"copy_", "fill_", "zero_", "normal_", "uniform_"}
-_SIXTEEN_BITS = torch.bfloat16, torch.float16
 _state_maker: ContextVar[Callable[[Tensor, str], Tensor] | None] = ContextVar("state_maker", default=None)
 
 
@@ -127,7 +127,7 @@ def _dtypes_beside_state(operands: list[Any], target: Any) -> Callable[[SourceVi
     map_views(views.append, operands)
     if not any(view.zero3_source.backing.is_optimizer_state and view.dtype == torch.float32 for view in views):
         return lambda view: view.dtype
-    if type(target) in (Tensor, torch.nn.Parameter) and target.dtype in _SIXTEEN_BITS and _state_maker.get() is None:
+    if type(target) in (Tensor, torch.nn.Parameter) and target.dtype in REST_DTYPE and _state_maker.get() is None:
         return lambda view: target.dtype if view.dtype == torch.float32 else view.dtype
     return lambda view: torch.float32 if view.zero3_source.backing.dtype == torch.float32 else view.dtype
 

@@ -50,11 +50,9 @@ def edits_in_a_later_hook(optimizer, step, closure):
     def hook(_, args, kwargs):
         return args[:1], {"closure": lambda: (args[1](), optimizer.param_groups[0]["params"][0].grad.neg_())[0]}
 
+    step(closure)
     if not hasattr(optimizer, "handle"):  # It counts from the next step, as does one that a callback registers.
-        step(closure)
         optimizer.handle = optimizer.register_step_pre_hook(hook)
-    else:
-        step(closure)
 
 
 @pytest.mark.parametrize("around", [skips, edits_gradients, steps_twice, edits_in_a_later_hook])
