@@ -13,11 +13,12 @@ Each Trainer has a channel, and a process's channels share their group. So a req
 another Trainer's exchange, which passes it to the handler that it names.
 """
 
+import json
 import pickle
 import threading
 import time
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
@@ -28,6 +29,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_zero3 import torch_private
+from lightning_zero3.distributed.launches import Launches, Position, are_in_step
 from lightning_zero3.distributed.watchdog import LOCKSTEP, Watchdog, has_ended
 
 T = TypeVar("T")
@@ -36,13 +38,14 @@ Address = tuple[str, int]  # The name of a channel, and the number of a handler 
 _HEADER_BYTES = 1024  # Most messages fit, and then an exchange is one collective.
 _READ_SERVER = "the serving of another rank's read"
 _WAKE_AFTER_S, _POLL_EVERY_S = 0.005, 0.1  # The read server polls more often while it is needed.
-# How long the read server leaves its rank to answer by itself. After it has answered, the ranks' reads are out of step.
+# How long the read server leaves its rank to answer by itself, unless that has launched a collective which the reader
+# has not. After it has answered, the ranks' reads are out of step.
 _PATIENCE_S = 1.0
 
 
 class Handler(Protocol):
-    def serve(self, detail: Any, askers: Sequence[int]) -> Any:
-        """Serve a request, on all ranks at once. Unless all have asked, this may be a read server, so avoid NCCL."""
+    def serve(self, askers: Mapping[Any, Sequence[int]], in_step: bool) -> Mapping[Any, Any]:
+        """Serve some details, on all ranks at once. Use NCCL only if `in_step`: see Note [Launch order]."""
 
 
 class Request(NamedTuple):
@@ -52,6 +55,14 @@ class Request(NamedTuple):
 
 class _Offer(Request):
     """To the other ranks, a request for nothing."""
+
+
+class _Messages(NamedTuple):
+    """Of all ranks, in one exchange."""
+
+    whats: Sequence[str]
+    values: Sequence[Any]
+    positions: Sequence[Position | None]
 
 
 @dataclass
@@ -75,9 +86,11 @@ class ControlChannel:
         self._handler_numbers = count()
         self.lock = self._shared.lock  # Held from an exchange to the end of the transfers that go with it.
         self._woken: tuple[int, float] = 0, 0.0  # For which exchange, and when the read server first saw that.
-        self._is_blocked = False  # Whether this rank missed the last exchange, or is known to be waiting elsewhere.
+        self._is_blocked = False  # Whether this rank's main thread missed the last exchange.
         self._stop: threading.Event | None = None
         self.has_hidden_shards = False  # Whether any read needs the other ranks.
+        self.has_device = False  # Whether a run is on the device, so that this rank can launch collectives there.
+        self._launches = Launches()
 
     def exchange(self, what: str, value: T = None) -> list[T]:  # type: ignore[assignment]
         """Wait until every rank has come to `what`, and return each one's `value`. See Note [Exchanges]."""
@@ -85,10 +98,11 @@ class ControlChannel:
             return [value]
         with self.lock:
             while True:
-                whats, values = self._tell_all(what, value)
+                whats, values, _ = messages = self._tell_all(what, value)
                 if not any(isinstance(theirs, Request) for theirs in values):
                     break
-                self._serve(whats, values)
+                self._serve(messages)
+            self._launches.note_meeting()
         for rank, theirs in enumerate(whats):
             if theirs != what:
                 error = RuntimeError(f"Rank {self._rank} came to {what}, but rank {rank} to {theirs}. {LOCKSTEP}")
@@ -105,16 +119,24 @@ class ControlChannel:
     def ask(self, what: str, request: Request, wake: bool = False) -> list[Any]:
         """Have `request` served, and return a result for each detail. With `wake`, read servers may answer."""
         with self.lock:
-            results = self._serve(*(self._tell_all(what, request, wake) if self._size > 1 else ([what], [request])))
+            alone = _Messages([what], [request], [{} if self.has_device else None])
+            results = self._serve(self._tell_all(what, request, wake) if self._size > 1 else alone)
             return [results.get((request.handler, detail)) for detail in request.details]
 
-    def offer(self, what: str, value: Hashable, wake: bool) -> list[Any]:
-        """Return what each rank offers now, or None for one that is doing something else, and will go on with that."""
+    def offer(self, what: str, value: Hashable, wake: bool, in_step: bool = False) -> list[Any] | None:
+        """Return all ranks' offers, or None if one is doing something else, and will go on with that.
+
+        With `in_step`, the result is also None unless the ranks may launch a collective now.
+        """
         with self.lock:
             while True:
-                whats, values = self._tell_all(what, _Offer(None, (value,)), wake)
-                if not self._serve(whats, values):
-                    return [theirs.details[0] if isinstance(theirs, _Offer) else None for theirs in values]
+                messages = self._tell_all(what, _Offer(None, (value,)), wake)
+                if not any(isinstance(theirs, Request) and theirs.handler for theirs in messages.values):
+                    break
+                self._serve(messages)
+        offers = [theirs.details[0] if isinstance(theirs, _Offer) else None for theirs in messages.values]
+        are_alike = all(type(theirs) is type(value) for theirs in offers)
+        return offers if are_alike and (not in_step or are_in_step(messages.positions)) else None
 
     def broadcast(self, tensor: Tensor, what: str, source: int = 0) -> None:
         """Give a host tensor the values that it has on rank `source`. Call it under `lock`."""
@@ -167,10 +189,6 @@ class ControlChannel:
             thread.start()
             weakref.finalize(self, _join, thread, stop)  # At exit too: a daemon must not die inside C++.
 
-    def about_to_block(self) -> None:
-        """This thread is about to block: let the read server answer other ranks without its delay."""
-        self._is_blocked = True
-
     def stop_read_server(self) -> None:
         if self._stop is not None:
             self._stop.set()
@@ -181,15 +199,19 @@ class ControlChannel:
         store = torch_private.rendezvous_store()  # Nobody waits for this thread, so it may block.
         if not store.check([self.name]):
             return False
-        wanted = int(store.get(self.name))
+        wanted, *readers = json.loads(store.get(self.name))
+        if wanted <= torch_private.collectives_launched(self._group):
+            return False
         if wanted != self._woken[0]:
             self._woken = wanted, time.monotonic()
-        if not (self._is_blocked or time.monotonic() - self._woken[1] > _PATIENCE_S) or not self.lock.acquire(False):
+        is_ahead = self._launches.is_ahead_of({(name, size): count for (name, size), count in readers})
+        is_away = is_ahead or self._is_blocked or time.monotonic() - self._woken[1] > _PATIENCE_S
+        if not is_away or not self.lock.acquire(False):
             return False
         try:
             if due := wanted > torch_private.collectives_launched(self._group):
                 with torch.no_grad():
-                    self._serve(*self._tell_all(_READ_SERVER, None))
+                    self._serve(self._tell_all(_READ_SERVER, None))
             return due
         except Exception as error:
             self._watchdog.note_threads_failure(error)
@@ -197,42 +219,45 @@ class ControlChannel:
         finally:
             self.lock.release()
 
-    def _serve(self, whats: Sequence[str], values: Sequence[Any]) -> dict[tuple[Address | None, Hashable], Any]:
-        askers: dict[tuple[Address, Hashable], list[int]] = {}
-        for rank, request in enumerate(values):
+    def _serve(self, messages: _Messages) -> dict[tuple[Address | None, Hashable], Any]:
+        askers: dict[Address, dict[Hashable, list[int]]] = {}
+        for rank, request in enumerate(messages.values):
             if isinstance(request, Request) and request.handler is not None:
                 for detail in request.details:
-                    askers.setdefault((request.handler, detail), []).append(rank)
+                    askers.setdefault(request.handler, {}).setdefault(detail, []).append(rank)
         results: dict[tuple[Address | None, Hashable], Any] = {}
-        for (address, detail), ranks in askers.items():
+        for address, by_detail in askers.items():
             try:
-                results[address, detail] = self._shared.handlers[address].serve(detail, ranks)
+                served = self._shared.handlers[address].serve(by_detail, are_in_step(messages.positions))
             except KeyError:
+                rank = next(iter(by_detail.values()))[0]
                 raise RuntimeError(
-                    f"Rank {ranks[0]} came to {whats[ranks[0]]}, but rank {self._rank} no longer has its part of that "
+                    f"Rank {rank} came to {messages.whats[rank]}, but rank {self._rank} no longer has its part of that "
                     "tensor. Keep it on every rank, or keep a `.clone()`."
                 ) from None
+            results |= {(address, detail): result for detail, result in served.items()}
         return results
 
-    def _tell_all(self, what: str, value: object, wake: bool = False) -> tuple[Sequence[str], Sequence[Any]]:
+    def _tell_all(self, what: str, value: object, wake: bool = False) -> _Messages:
         self._watchdog.check_threads()  # A read server that has failed leaves the channel out of step.
         if self._watchdog.node_status:
             self._watchdog.node_status.count_exchange()
-        message = pickle.dumps((what, value))
+        position = self._launches.position() if self.has_device and what != _READ_SERVER else None
+        message = pickle.dumps((what, value, position))
         message = len(message).to_bytes(8, "little") + message
         messages = self._gather_bytes(message, _HEADER_BYTES, what, self._wake_read_servers if wake else None)
         if (longest := 8 + max(int.from_bytes(theirs[:8], "little") for theirs in messages)) > _HEADER_BYTES:
             messages = self._gather_bytes(message, longest, what, None)
-        whats, values = zip(*(pickle.loads(theirs[8:]) for theirs in messages), strict=True)
         self._is_blocked = what == _READ_SERVER
-        return whats, values
+        return _Messages(*zip(*(pickle.loads(theirs[8:]) for theirs in messages), strict=True))
 
     def _gather_bytes(self, message: bytes, nbytes: int, what: str, if_slow: Callable[[], None] | None) -> list[bytes]:
         own = torch.frombuffer(bytearray(message[:nbytes].ljust(nbytes, b"\0")), dtype=torch.uint8)
         return [theirs.tobytes() for theirs in self.gather(own, what, if_slow).view(self._size, -1).numpy()]
 
     def _wake_read_servers(self) -> None:
-        self._watchdog.rendezvous.set(self.name, str(torch_private.collectives_launched(self._group)))
+        wanted = torch_private.collectives_launched(self._group)
+        self._watchdog.rendezvous.set(self.name, json.dumps([wanted, *self._launches.position().items()]))
 
 
 def _run_read_server(

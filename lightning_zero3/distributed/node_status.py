@@ -6,7 +6,7 @@ import numpy as np
 import psutil
 from torch import Tensor
 
-_ROW = np.dtype([("pid", "i8"), ("jobs", "i8"), ("exchanges", "i8"), ("failure", "S1000")])
+_ROW = np.dtype([("pid", "i8"), ("jobs", "i8"), ("exchanges", "i8"), ("beats", "i8"), ("failure", "S1000")])
 
 
 class NodeStatus:
@@ -16,6 +16,8 @@ class NodeStatus:
         self._rows, self._ranks, self._own = memory.numpy().view(_ROW), ranks, ranks.index(rank)
         self._jobs = self._rows["jobs"]
         self._rows["pid"][self._own] = os.getpid()
+        self._heard = self._rows["beats"].copy()
+        self._missed = np.zeros(len(ranks), int)
 
     @staticmethod
     def nbytes(ranks: int) -> int:
@@ -37,6 +39,13 @@ class NodeStatus:
         """The ranks that have not come to the exchange in which this one waits."""
         exchanges = self._rows["exchanges"]
         return [rank for rank, count in zip(self._ranks, exchanges, strict=True) if count < exchanges[self._own]]
+
+    def beat(self, patience: int) -> list[int]:
+        """Show that this process runs. Return the ranks that have not done so during more than `patience` calls."""
+        self._rows["beats"][self._own] += 1
+        beats = self._rows["beats"].copy()
+        self._heard, self._missed = beats, np.where(beats == self._heard, self._missed + 1, 0)
+        return [rank for rank, missed in zip(self._ranks, self._missed, strict=True) if missed > patience]
 
     def post_failure(self, cause: str) -> None:
         self._rows["failure"][self._own] = cause.encode(errors="replace")

@@ -25,7 +25,7 @@ class Watchdog:
     """Ends a wait when another rank fails, as seen in `NodeStatus` or in a key of the rendezvous store."""
 
     def __init__(self, rank: int, timeout: timedelta) -> None:
-        self._rank, self._timeout_s = rank, timeout.total_seconds()
+        self.rank, self._timeout_s = rank, timeout.total_seconds()
         self.node_status: NodeStatus | None = None
         self.failure_key: str | None = None
         self.rendezvous = Rendezvous()
@@ -38,8 +38,8 @@ class Watchdog:
         with torch_private.profiler_range(f"zero3::wait for {what}"), waiting_for(Cause.RANKS):
             while not done(_CHECK_INTERVAL_S):
                 self.check_threads()
-                if (failure := self._failure_elsewhere()) and not done(0.001):
-                    raise RuntimeError(f"Rank {self._rank} was waiting for {what}, but {failure}")
+                if (failure := self.failure_elsewhere()) and not done(0.001):
+                    raise RuntimeError(f"Rank {self.rank} was waiting for {what}, but {failure}")
                 if time.monotonic() > deadline:
                     raise self._timed_out(what)
 
@@ -65,14 +65,14 @@ class Watchdog:
                 raise
             self.has_lost_contact = True
             time.sleep(0.1)  # A killed process closes its sockets a moment before it is seen to be dead.
-            cause = self._failure_elsewhere()
+            cause = self.failure_elsewhere()
             if cause is None and "timed out" in str(error).lower():
                 raise self._timed_out(what) from error
             cause = cause or "another rank has ended: look for its error."
-            raise RuntimeError(f"Rank {self._rank} was waiting for {what}, but {cause}") from error
+            raise RuntimeError(f"Rank {self.rank} was waiting for {what}, but {cause}") from error
 
     def post_failure(self, error: BaseException) -> None:
-        cause = f"rank {self._rank} failed with {type(error).__name__}: {error}"
+        cause = f"rank {self.rank} failed with {type(error).__name__}: {error}"
         if self.node_status:
             self.node_status.post_failure(cause)
         if self.failure_key is not None:
@@ -88,15 +88,22 @@ class Watchdog:
         if self._threads_failure is not None:
             raise self._threads_failure
 
-    def _failure_elsewhere(self) -> str | None:
+    def failure_elsewhere(self) -> str | None:
         failure = self.node_status.failure() if self.node_status else None
         return failure or (self.failure_key and self.rendezvous.get(self.failure_key))
+
+    def frozen_rank(self, seconds: float) -> str | None:
+        """As `failure_elsewhere`, for a rank that has stood still for the timeout. Call it every so many `seconds`."""
+        if self.node_status is None or not (frozen := self.node_status.beat(round(self._timeout_s / seconds))):
+            return None
+        self.has_lost_contact = True
+        return f"ranks {frozen} have been frozen for {self._timeout_s:g} s (the `timeout`)."
 
     def _timed_out(self, what: str) -> TimeoutError:
         self.has_lost_contact = True
         absent = self.node_status.absent() if self.node_status else []
         return TimeoutError(
-            f"Rank {self._rank} waited {self._timeout_s:g} s (the `timeout`) for {what}"
+            f"Rank {self.rank} waited {self._timeout_s:g} s (the `timeout`) for {what}"
             f"{f', and ranks {absent} never came to it' if absent else ''}. {LOCKSTEP}"
         )
 

@@ -4,31 +4,38 @@ import os
 import socket
 import uuid
 import weakref
+from collections.abc import MutableSet
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from lightning_zero3 import torch_private
 from lightning_zero3.distributed.channel import ControlChannel
+from lightning_zero3.distributed.launches import device_groups, host_groups
 from lightning_zero3.distributed.node_status import NodeStatus
+from lightning_zero3.distributed.sentinel import Sentinel, abort_collectives, is_nccl
 from lightning_zero3.distributed.watchdog import Watchdog
 from lightning_zero3.storage.host import map_memory, open_nameless_file
 
 # Groups are cached for as long as the default group lives: making and ending them is slow and collective.
 _groups: weakref.WeakKeyDictionary[Any, dict[tuple[Any, ...], Any]] = weakref.WeakKeyDictionary()
 _FAILED = ("the watchdog of a run that has failed",)
+_NCCL_LEEWAY = timedelta(minutes=1)  # At its own timeout NCCL ends the process, and cannot say why.
 
 
 class World:
     def __init__(self, rank: int, size: int, node_rank: int, timeout: timedelta) -> None:
         self._timeout = timeout
+        self._sentinel: Sentinel | None = None
+        self._device: torch.device | None = None
         self._groups = _groups.setdefault(dist.group.WORLD, {}) if size > 1 else {}
         if (failed := self._groups.pop(_FAILED, None)) is not None:
             self._drop_groups_out_of_step(size, failed.has_lost_contact)
         self.rank, self.size, self.watchdog = rank, size, Watchdog(rank, timeout)
-        self.channel = ControlChannel(rank, size, self.group("control", "gloo"), self.watchdog)
+        self.channel = ControlChannel(rank, size, self.host_group("control"), self.watchdog)
         self.exchange = self.channel.exchange
         places, tokens = zip(
             *self.exchange("set-up", ((node_rank, socket.gethostname()), uuid.uuid4().hex)), strict=True
@@ -49,18 +56,27 @@ class World:
         self.counterparts, self.across_nodes = [rank], None
         if not self.one_node and not self.why_no_sharing:
             for ranks in zip(*nodes, strict=True):
-                group = self.group("across nodes", "gloo", ranks)
+                group = self.host_group("across nodes", ranks)
                 if rank in ranks:
                     self.counterparts, self.across_nodes = sorted(ranks), group
 
-    def group(self, purpose: str, backend: str | None = None, ranks: tuple[int, ...] | None = None) -> Any:
-        """Return the process group for one purpose, whose collectives cannot interleave with any others. Collective."""
-        if self.size == 1:
-            return None
-        key = (purpose, backend, ranks, self._timeout)
-        if key not in self._groups:
-            self._groups[key] = dist.new_group(ranks and list(ranks), self._timeout, backend)
-        return self._groups[key]
+    def host_group(self, purpose: str, ranks: tuple[int, ...] | None = None) -> Any:
+        """Return the gloo group for one purpose, whose collectives cannot interleave with any others. Collective."""
+        return self._group(purpose, "gloo", ranks, self._timeout, host_groups)
+
+    def device_group(self, purpose: str) -> Any:
+        """As `host_group`, on the default backend."""
+        leeway = _NCCL_LEEWAY * is_nccl(dist.group.WORLD)
+        return self._group(purpose, None, None, self._timeout + leeway, device_groups)
+
+    def enter(self, device: torch.device) -> None:
+        """A run begins on `device`."""
+        self._device, self.channel.has_device = device, True
+        if self.size > 1 and is_nccl(dist.group.WORLD):
+            self._sentinel = Sentinel(self.watchdog, device)
+
+    def leave_device(self) -> None:
+        self._sentinel, self.channel.has_device = None, False
 
     def map_shared(self, nbytes: int) -> Tensor:
         """Map zeroed bytes that all the ranks of a node see. Collective."""
@@ -88,10 +104,24 @@ class World:
         """Tell the other ranks why this one stops. The next world finds out which groups it can still use."""
         self.watchdog.post_failure(error)
         self.channel.stop_read_server()
-        for key, group in list(self._groups.items()):
-            if isinstance(group, dist.ProcessGroup) and dist.get_backend(group) == "nccl":
-                self._groups.pop(key).abort()  # Its kernels would hold the GPU until the timeout.
+        self.leave_device()
+        if self._device is not None and self._device.type == "cuda":
+            abort_collectives(self._device)  # Their kernels would hold the GPU until the timeout.
+        for key in [key for key, group in self._groups.items() if is_nccl(group)]:
+            del self._groups[key]
         self._groups[_FAILED] = self.watchdog
+
+    def _group(
+        self, purpose: str, backend: str | None, ranks: tuple[int, ...] | None, timeout: timedelta, kind: MutableSet
+    ) -> Any:
+        if self.size == 1:
+            return None
+        key = (purpose, backend, ranks, timeout)
+        if key not in self._groups:
+            group = self._groups[key] = dist.new_group(ranks and list(ranks), timeout, backend)
+            if isinstance(group, dist.ProcessGroup):  # Otherwise this rank is not a member.
+                kind.add(group)
+        return self._groups[key]
 
     def _drop_groups_out_of_step(self, size: int, has_lost_contact: bool) -> None:
         """Keep the groups on which all members have launched as many collectives. A new one costs threads and files."""

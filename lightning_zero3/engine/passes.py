@@ -1,26 +1,36 @@
 """What happens around each forward and backward pass."""
 
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 from lightning_zero3.gradients.hooks import GradientHooks
 from lightning_zero3.model.residency import Residency
 from lightning_zero3.planning.planner import FixedPlanner
 from lightning_zero3.planning.working_memory import WorkingMemory
 from lightning_zero3.shards.cache import Pass
+from lightning_zero3.shards.store import ShardStore
 from lightning_zero3.tensor import pointers
+
+
+class Wrapper(Protocol):
+    @property
+    def syncs_gradients(self) -> bool: ...
 
 
 class Passes:
     def __init__(
         self,
+        store: ShardStore,
         planner: FixedPlanner,
         working: WorkingMemory,
         hooks: GradientHooks,
         residency: Residency,
     ) -> None:
         self._planner, self._working, self._hooks, self._residency = planner, working, hooks, residency
+        self._store = store
+        self.wrappers: weakref.WeakSet[Wrapper] = weakref.WeakSet()
 
     @contextmanager
     def forward(self, batch: Any, training: bool) -> Iterator[None]:
@@ -29,6 +39,16 @@ class Passes:
         with self._planner.batch(batch, training), self._residency.passing(training or None), self._prefetching(kind):
             yield
 
+    def agree_on_cache(self) -> None:
+        """Make the ranks' caches alike, so that they ask for the same weights at once. Call it within `forward`."""
+        cache = self._working.cache
+        own = self._planner.spare_bytes(), cache.fingerprint()
+        spares, contents = zip(*self._store.world.exchange("the start of a training step", own), strict=True)
+        if self._store.allocator.gathers_weights:
+            if len(set(contents)) > 1:
+                cache.shrink(0)
+            self._planner.keep_within(min(spares))
+
     @contextmanager
     def backward(self) -> Iterator[None]:
         """Around backward. On leaving, the gradients are averaged over the ranks. Collective."""
@@ -36,7 +56,7 @@ class Passes:
             self._planner.backward(),
             self._residency.passing(False),
             self._prefetching(Pass.BACKWARD),
-            self._hooks.backward(),
+            self._hooks.backward(syncs=any(wrapper.syncs_gradients for wrapper in self.wrappers) or not self.wrappers),
         ):
             yield
 

@@ -58,14 +58,14 @@ class Run:
         self.model = ShardedModel(module, store, self.cache, self.hooks, options.chunk_bytes, _AUTOCAST.get(precision))
 
         streamer = self._streamer if device.type == "cuda" and options.route is not Route.CPU else None
-        self._working = WorkingMemory(store.allocator.ledger, self.cache, self._accumulators, streamer)
+        self._working = WorkingMemory(store.allocator.ledger, self.cache, self.hooks, streamer)
         self._working.share_out(placement.working_bytes)
         self._planner = FixedPlanner(self.model, store, fitting)
         if placement.probe is not None:
             self._planner = Planner(
                 self.model, store, self._working, placement.probe, options.device_bytes, tell, fitting
             )
-        self.passes = Passes(self._planner, self._working, self.hooks, self.model.residency)
+        self.passes = Passes(store, self._planner, self._working, self.hooks, self.model.residency)
         self._routes = Routes(store, self._kernels, self._streamer, options.route)
         # The second pass uses time in which the CPU would be idle, which the CPU accelerator does not have.
         has_device = device.type != "cpu" or placement.probe is not None

@@ -34,26 +34,32 @@ class StepWrapper(nn.Module):
         self.training = self.module.training
         self._model, self._passes, self._world, self.fitting = model, passes, world, fitting
         self.require_backward_grad_sync = self.broadcast_buffers = True  # As DDP's.
-        self._buffers_due = fitting
+        self._buffers_due, self._forward_synced = fitting, False
+        passes.wrappers.add(self)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         training = self.fitting and torch.is_grad_enabled()
         if training:
             self._model.shard()
-            if self._world.channel.has_hidden_shards:  # Ranks that ask for the same weights at once gather fastest.
-                self._world.exchange("the start of a training step")
-        if self._buffers_due and self.broadcast_buffers:
-            self.sync_buffers()
         with self._passes.forward((args, kwargs), training):
+            if has_met := training and self._world.channel.has_hidden_shards:
+                self._passes.agree_on_cache()
+            if self._buffers_due and self.broadcast_buffers:
+                self.sync_buffers(has_met)
             output = self.module(*args, **kwargs)
-        self._buffers_due = (
-            training and self.require_backward_grad_sync and bool(getattr(self.module, "automatic_optimization", True))
-        )
+        is_automatic = bool(getattr(self.module, "automatic_optimization", True))
+        self._buffers_due = training and self.require_backward_grad_sync and is_automatic
+        self._forward_synced = self._buffers_due if training else self._forward_synced
         return output
+
+    @property
+    def syncs_gradients(self) -> bool:
+        """Whether a backward must end with averages. DDP decides that in forward, unless optimization is manual."""
+        return self.require_backward_grad_sync or self._forward_synced
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Gradients are averaged after every backward regardless: no rank has room for a whole sum of its own."""
+        """As DDP's, if each rank has room for whole sums of its own. If not, gradients are averaged all the same."""
         outer, self.require_backward_grad_sync = self.require_backward_grad_sync, False
         try:
             yield
@@ -81,9 +87,10 @@ class StepWrapper(nn.Module):
     def process_group(self) -> Any:
         return torch.distributed.group.WORLD
 
-    def sync_buffers(self) -> None:
+    def sync_buffers(self, has_met: bool = False) -> None:
         if self._world.size > 1:
             ignored = getattr(self.module, "_ddp_params_and_buffers_to_ignore", ())
             if buffers := [buffer.detach() for name, buffer in self.module.named_buffers() if name not in ignored]:
-                self._world.exchange("the broadcast of buffers")
+                if not has_met:  # A failed peer would go unnoticed in the broadcast.
+                    self._world.exchange("the broadcast of buffers")
                 torch_private.broadcast_coalesced(buffers)

@@ -314,7 +314,6 @@ class Accumulators:
             if isinstance(work, Transfer) or not work.done():
                 if self.transit_bytes <= self.transit_limit_bytes:
                     break
-                self.store.world.channel.about_to_block()
                 if isinstance(work, Future) and patience_s is not None:
                     with waiting_for(self._cause):
                         if not wait([work], patience_s).done:
@@ -361,8 +360,6 @@ class Accumulators:
         self.transit_bytes -= nbytes
 
     def _await(self, work: Future[None]) -> None:
-        if not work.done():
-            self.store.world.channel.about_to_block()
         with waiting_for(self._cause):
             self.store.world.watchdog.result(work, "the reduction of the gradients")
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,10 +10,14 @@ from torch import Tensor
 from lightning_zero3 import torch_private
 from lightning_zero3.gradients.accumulators import Accumulators
 from lightning_zero3.gradients.assigned import AssignedGradients
+from lightning_zero3.gradients.local import LocalSums
 from lightning_zero3.gradients.reduction import BackwardReduction, Reducer
 from lightning_zero3.shards.chunk import Chunk, Slot
 from lightning_zero3.shards.store import ShardStore
 from lightning_zero3.tensor.sharded import ShardedTensor, plain_gradient, set_plain_gradient
+from lightning_zero3.tensor.view import shown_in
+
+T = TypeVar("T")
 
 _MOST_WAITING_BYTES = 64 << 20
 
@@ -32,8 +36,9 @@ class GradientHooks:
         self.hidden: set[Slot] = set()  # `p.grad` is None for these, so that an optimizer's own step passes them by.
         self.refusal: str | None = None  # If set, the error for a gradient that comes outside `backward`.
         self._world = store.world
-        self._reducer = Reducer(store, accumulators) if store.world.size > 1 else None
+        self._reducer = Reducer(accumulators) if store.world.size > 1 else None
         self._reduction: BackwardReduction | None = None
+        self.local, self._is_deferring = LocalSums(accumulators), False
         self.owners: dict[Slot, GradientOwner] = {}  # The parameters that are sharded now, in the order of their slots.
         # Resident parameters' gradients wait to be added together, which takes far less Python than one by one.
         self._waiting: dict[Chunk, list[GradientOwner]] = {}
@@ -41,8 +46,8 @@ class GradientHooks:
         self._stream: object = None  # That of a lone rank's backward, while it runs. Gradients on others do not wait.
 
     @contextmanager
-    def backward(self) -> Iterator[None]:
-        """On leaving, every gradient is averaged over the ranks. Collective."""
+    def backward(self, syncs: bool) -> Iterator[None]:
+        """On leaving, the gradients are averaged over the ranks. Unless it `syncs`, that may wait. Collective."""
         self.assigned.find_shared()
         if self._reducer is None:
             outer, self._stream = self._stream, self._current_stream()
@@ -52,20 +57,21 @@ class GradientHooks:
                 self._stream = outer
                 self._add_waiting()
             return
-        self._begin_reduction([owner for owner in self.owners.values() if owner.parameter.requires_grad])
+        self._begin_reduction([owner for owner in self.owners.values() if owner.parameter.requires_grad], syncs)
+        self._is_deferring = self._reduction is None
         try:
             yield
-            if self._reduction is None:
-                self.collect()
-            else:
+            if self._reduction is not None:
                 self._finish_reduction()
+            elif not self._is_deferring:
+                self.collect()
             self.assigned.hand_back()
         finally:
-            self._reduction = None
+            self._reduction, self._is_deferring = None, False
 
     def arrive(self, owner: GradientOwner) -> None:
         """Autograd has left a gradient in a parameter's own `grad`."""
-        if self.refusal and self._reducer is not None and self._reduction is None:
+        if self.refusal and self._reducer is not None and self._reduction is None and not self._is_deferring:
             raise RuntimeError(self.refusal)
         self.assigned.find_shared()
         if owner.slot in self.assigned.shared:
@@ -81,24 +87,40 @@ class GradientHooks:
 
     def receive(self, owner: GradientOwner) -> None:
         """Take a parameter's own `grad`, if it can go now."""
-        gradient = plain_gradient(owner.parameter)
-        if gradient is None or (gradient.is_sparse and not self.has_sum(owner.slot)):
+        gradient, has_local_sum = plain_gradient(owner.parameter), owner.slot in self.local.sums
+        if has_local_sum and self._reduction is not None:
+            if gradient is not None:
+                self.local.add(owner.slot, owner.take_gradient())  # type: ignore[arg-type]
+            self._reduction.offer(owner.slot, self.local.pop(owner.slot))  # type: ignore[arg-type]
             return
-        if self._reduction is not None:
+        if gradient is None or (gradient.is_sparse and not self.has_sum(owner.slot) and not has_local_sum):
+            return
+        if self._is_deferring:
+            self.local.add(owner.slot, owner.take_gradient())  # type: ignore[arg-type]
+        elif self._reduction is not None:
             self._reduction.offer(owner.slot, owner.take_gradient())  # type: ignore[arg-type]
         elif self._reducer is None and (not gradient.requires_grad or self.has_sum(owner.slot)):
             self.accumulators.add(owner.slot, owner.take_gradient())  # type: ignore[arg-type]
 
-    def collect(self) -> None:
-        """Take the gradients that came outside `backward`. Call it before gradients are used together. Collective."""
+    def collect(self, message: T = None) -> Sequence[T]:  # type: ignore[assignment]
+        """Take the gradients that `backward` has not. Call it before gradients are used together. Collective.
+
+        Returns each rank's `message`, which is not our business: sending it here saves an exchange.
+        """
         self.assigned.find_shared()
         waiting = [owner for owner in self.owners.values() if plain_gradient(owner.parameter) is not None]
         if self._reducer is None:
             for owner in waiting:
                 self.receive(owner)
-        elif any(self._world.exchange("the use of the gradients", bool(waiting))):
-            self._begin_reduction([owner for owner in waiting if not _is_sparse(owner)])
+            return [message]
+        waiting += [self.owners[slot] for slot in self.local.sums]
+        have_any, messages = zip(
+            *self._world.exchange("the use of the gradients", (bool(waiting), message)), strict=True
+        )
+        if any(have_any):
+            self._begin_reduction([owner for owner in waiting if not _is_sparse(owner)], syncs=True)
             self._finish_reduction()
+        return messages
 
     def has_sum(self, slot: Slot) -> bool:
         return slot in (self.accumulators.sums if self._reduction is None else self._reduction.had_gradient)
@@ -108,6 +130,10 @@ class GradientHooks:
         if self._reduction is not None and not torch_private.in_backward():
             self._finish_reduction()  # An overridden `LightningModule.backward` looks at its result.
             self.assigned.hand_back()
+        if (total := self.local.pop(owner.slot)) is not None:  # It becomes an ordinary gradient, as under DDP.
+            parameter, latest = owner.parameter, owner.take_gradient()
+            total = total.to(parameter.device) if latest is None else total.to(parameter.device).add_(latest)
+            set_plain_gradient(parameter, shown_in(total.to(parameter.dtype), parameter))
         if self._reduction is not None:
             return owner.slot not in self._reduction.had_gradient and owner.slot not in self._reduction.arrived
         if plain_gradient(owner.parameter) is not None and (self.has_sum(owner.slot) or self._is_waiting(owner)):
@@ -135,12 +161,15 @@ class GradientHooks:
             if gradients:
                 self.accumulators.add_together(chunk, gradients)  # type: ignore[arg-type]
 
-    def _begin_reduction(self, candidates: Sequence[GradientOwner]) -> None:
+    def _begin_reduction(self, candidates: Sequence[GradientOwner], syncs: bool) -> None:
         assert self._reducer is not None
         slots: dict[Chunk, list[Slot]] = {}
         for slot in self.owners:
             slots.setdefault(slot.chunk, []).append(slot)
-        self._reduction = self._reducer.begin(slots, (owner.slot for owner in candidates))
+        trainable = [owner.slot for owner in candidates]
+        # A gradient cannot be read while part of it is an average and part is local.
+        may_defer = not syncs and not self.accumulators.sums and self.local.would_fit(self.owners, trainable)
+        self._reduction = self._reducer.begin(slots, trainable, may_defer, bool(self.local.sums))
 
     def _finish_reduction(self) -> None:
         assert self._reducer is not None and self._reduction is not None

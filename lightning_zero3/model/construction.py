@@ -7,7 +7,7 @@ others make it too, and a write by another rank is not.
 
 import os
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -67,9 +67,18 @@ class InitShard(Backing):
         )
         return True
 
-    def serve(self, action: str, askers: Sequence[int]) -> Tensor:
-        if action == "read":
-            return self._world.channel.gather(self.shard, f"a read of {self._name}")
+    def serve(self, askers: Mapping[str, Sequence[int]], in_step: bool) -> dict[str, Tensor]:
+        return {
+            action: self._gather(ranks) if action == "read" else self._scatter() for action, ranks in askers.items()
+        }
+
+    def _gather(self, readers: Sequence[int]) -> Tensor:
+        channel, what = self._world.channel, f"a read of {self._name}"
+        if len(readers) == self._world.size:
+            return channel.gather(self.shard, what)
+        return channel.gather_to(readers, self.shard, [len(self.shard)] * self._world.size, what)
+
+    def _scatter(self) -> Tensor:
         with torch.inference_mode(False):
             whole = host.empty(self._layout.whole.numel, self.dtype)  # Untouched on other ranks.
             whole[: len(self._outgoing)].copy_(self._outgoing)

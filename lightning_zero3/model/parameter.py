@@ -73,6 +73,7 @@ class BoundParameter:
         """Leave the parameter a sharded tensor that nothing updates. Its accumulated gradient is dropped."""
         self._hooks.owners.pop(self.slot, None)
         self._hooks.assigned.note(self.slot, None)
+        self._hooks.local.pop(self.slot)
         if self.is_bound:
             if self.contents is not None:
                 self.contents.withdraw()
@@ -111,6 +112,7 @@ class BoundParameter:
                 value = value.clone()
         set_plain_gradient(self.parameter, value)
         self._hooks.assigned.note(self.slot, None if value is None else self.parameter)
+        self._hooks.local.pop(self.slot)
         self._hooks.accumulators.clear(self.slot)
 
     def take_gradient(self) -> Tensor | None:

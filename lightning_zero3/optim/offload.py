@@ -177,8 +177,8 @@ class OffloadOptimizer:
     def _begin_updates(self) -> None:
         if self._hooks.hidden:  # They have begun: torch runs its hooks twice if someone has patched the class's `step`.
             return
-        self._hooks.collect()
-        self._store.lone_writes.settle(self._weights)
+        lone_writes = self._store.lone_writes
+        lone_writes.settle(self._hooks.collect(lone_writes.dtypes), self._weights)
         if self._fused is not None:
             with torch.no_grad():
                 self._hooks.hidden.update(self._fused.step())

@@ -79,6 +79,13 @@ class FixedPlanner:
         yield
         self._residency.await_updates()
 
+    def spare_bytes(self) -> int:
+        """Return how much working memory the present batch leaves on this rank."""
+        return 0
+
+    def keep_within(self, nbytes: int) -> None:
+        """Take no more working memory than the rank with the least `spare_bytes`, until the ranks agree again."""
+
     def close(self) -> None:
         pass
 
@@ -110,6 +117,7 @@ class Planner(FixedPlanner):
         self._retry_mode = OomRetryMode(store.device, self._rescue, self._look, self._has_room_in_hook)
         self._capacity, self._slack = probe.capacity_bytes(), FIRST_SLACK
         self._most_working_bytes: float = working.limit_bytes  # Until the program has been measured.
+        self._agreed_bytes: float = math.inf
         self._reading, self._held_bytes_then, self._next_look = probe.read(), self._held_bytes(), 0.0
         self._retries = self._reading.retries
         self._familiar, self._depth = True, 0  # Of the present batch, and of the passes that are running.
@@ -171,13 +179,10 @@ class Planner(FixedPlanner):
             if self._familiar and self._reading.retries > self._retries:
                 self._slack = min(self._slack + _MORE_SLACK, _MOST_SLACK)
             self._replan(promised)
-            # Ranks whose caches differ ask for different weights, which is slow if those must be gathered.
             self._most_working_bytes = math.inf
             tier = self._allocator.tiers[Role.STATE]
             spare_bytes = self._working_bytes(sum(n for b, n in promised.items() if (tier or b.tier) is Tier.DEVICE))
-            if self._allocator.gathers_weights:
-                self._most_working_bytes = spare_bytes = min(self._store.world.exchange("the plan", spare_bytes))
-            self._working.share_out(spare_bytes)
+            self._share_out(spare_bytes)
             yield
             for group in promised:
                 group.tier = Tier.HOST  # No room is kept for a buffer that comes later, such as a wider gradient.
@@ -186,8 +191,15 @@ class Planner(FixedPlanner):
             self._retries = self._reading.retries
             if self._told_bytes != self._mover.device_bytes and self._is_worth_telling():
                 self._told_bytes = self._mover.device_bytes
-                sizes = self._working.limit_bytes, self._demand.nbytes, self._mover.host_room_bytes
+                sizes = spare_bytes, self._demand.nbytes, self._mover.host_room_bytes
                 self._tell(describe_plan(self._allocator, self._store.world.size, *sizes))
+
+    def spare_bytes(self) -> int:
+        return self._working_bytes()
+
+    def keep_within(self, nbytes: int) -> None:
+        self._agreed_bytes = nbytes
+        self._share_out(nbytes)
 
     def close(self) -> None:
         self._retry_mode.disarm()
@@ -266,6 +278,9 @@ class Planner(FixedPlanner):
         least = min(self._window_bytes, (self._room_bytes(with_headroom=False) - taken) // 2)
         return int(min(max(self._room_bytes() - taken, least, 0), self._most_working_bytes))
 
+    def _share_out(self, nbytes: int) -> None:
+        self._working.share_out(int(min(nbytes, self._agreed_bytes)))
+
     def _measure(self) -> None:
         reading, held_bytes = self._probe.read(), self._held_bytes()
         in_use = reading.allocated_bytes - held_bytes
@@ -289,7 +304,7 @@ class Planner(FixedPlanner):
                 if self._mover.give_back(excess) and self._took_more:
                     self._took_more = False
                     self._demand.grow_patient()
-        self._working.share_out(self._working_bytes())
+        self._share_out(self._working_bytes())
 
     def _may_move(self) -> bool:
         return not self._store.is_steady and not torch_private.is_recording()

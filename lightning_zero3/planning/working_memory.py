@@ -1,6 +1,6 @@
 """The device memory that flat buffers leave to the cache and to data in transit: the planner's one lever on them."""
 
-from lightning_zero3.gradients.accumulators import Accumulators
+from lightning_zero3.gradients.hooks import GradientHooks
 from lightning_zero3.shards.cache import DeviceCache
 from lightning_zero3.storage.tiers import Ledger, Tier
 from lightning_zero3.storage.tile_streamer import TileStreamer
@@ -9,16 +9,15 @@ MOST_TRANSIT_BYTES = 2 * 10**9
 
 
 class WorkingMemory:
-    def __init__(
-        self, ledger: Ledger, cache: DeviceCache, accumulators: Accumulators, streamer: TileStreamer | None
-    ) -> None:
+    def __init__(self, ledger: Ledger, cache: DeviceCache, hooks: GradientHooks, streamer: TileStreamer | None) -> None:
         """`streamer` is None if it takes no memory of a device."""
-        self._ledger, self.cache, self.accumulators, self._streamer = ledger, cache, accumulators, streamer
-        self.limit_bytes = 0
+        self._ledger, self.cache, self.accumulators, self._streamer = ledger, cache, hooks.accumulators, streamer
+        self._local_sums, self.limit_bytes = hooks.local, 0
 
     @property
     def nbytes(self) -> int:
-        return self.cache.nbytes + self.accumulators.transit_bytes + (self._streamer.nbytes if self._streamer else 0)
+        gradient_bytes = self.accumulators.transit_bytes + self._local_sums.nbytes
+        return self.cache.nbytes + gradient_bytes + (self._streamer.nbytes if self._streamer else 0)
 
     def share_out(self, limit_bytes: int | None = None) -> None:
         """Divide a new limit, or else the last one, among its users. It shrinks to what the device's budget leaves."""
@@ -30,9 +29,13 @@ class WorkingMemory:
             self._streamer.limit_bytes = TileStreamer.share_of(nbytes)
             self.cache.limit_bytes -= self._streamer.limit_bytes
         self.cache.shrink(self.cache.limit_bytes)
+        self._local_sums.limit_bytes = self.cache.limit_bytes
+        if self._local_sums.nbytes and self._local_sums.nbytes + self.cache.nbytes > self.cache.limit_bytes:
+            self._local_sums.offload()
 
     def release(self) -> None:
-        """Free the cached weights and the streamer's buffers."""
+        """Free the cached weights, the local sums and the streamer's buffers."""
         self.cache.shrink(0)
+        self._local_sums.offload()
         if self._streamer is not None:
             self._streamer.release()

@@ -111,7 +111,7 @@ class CheckpointFiles:
         with failing_together(self.exchange, SAVING):
             job.snapshot()
         # The thread has a group to itself. A single file is rank 0's work alone.
-        exchange = exchanging_on(self._engine.join_world().group("checkpoints", "gloo")) if self._is_sharded else alone
+        exchange = exchanging_on(self._engine.join_world().host_group("checkpoints")) if self._is_sharded else alone
         self._saving = Background(partial(job.write, path, exchange), path, self._engine.timeout)
 
     def _has_room_for(self, job: SingleSave | writing.ShardedSave, room_bytes: int) -> bool:

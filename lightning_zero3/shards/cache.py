@@ -94,6 +94,10 @@ class DeviceCache:
             self._prefetch_after(buffer)
         return values
 
+    def fingerprint(self) -> int:
+        """Equal on ranks that hold the same copies, and will evict them in the same order."""
+        return hash(tuple(buffer.number for buffer in self._copies))
+
     def drop(self, buffer: FlatBuffer) -> None:
         if self._copies.pop(buffer, None) is not None:
             self.nbytes -= buffer.nbytes
@@ -130,9 +134,9 @@ class DeviceCache:
             self._next_window = position + (len(window) if is_last else max(1, len(window) // 2))
         copies = {buffer: self._bring(buffer) for buffer in window if buffer in self._copies}
         if missing := [buffer for buffer in window if buffer not in copies]:
-            nbytes, parts = sum(buffer.nbytes for buffer in missing), [(each, each.layout.whole) for each in missing]
+            nbytes = sum(buffer.nbytes for buffer in missing)
             self.shrink(self.limit_bytes - nbytes)
-            gathered = dict(zip(missing, self._store.reader.gather(parts, self._store.device), strict=True))
+            gathered = dict(zip(missing, self._store.reader.gather(missing), strict=True))
             self._copies.update(gathered)
             self.nbytes += nbytes
             copies |= gathered

@@ -6,7 +6,7 @@ copy ends when the old values are written back, or when all ranks write together
 take rank 0's values for any that is left.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -52,11 +52,13 @@ class LoneWrites:
         elif fingerprint(weight.read(values.dtype, HOST)) != own.write[1]:
             self.copies[number], self._fingerprints[number] = values.to(HOST, copy=True), own.write[1]
 
-    def settle(self, find: Callable[[], Mapping[int, Weight]]) -> None:
-        """Give the shards rank 0's values for each weight of which some rank has a copy. Collective."""
-        own, dtypes = {number: copy.dtype for number, copy in self.copies.items()}, dict[int, torch.dtype]()
-        for theirs in self._world.exchange("the optimizer step", own):
-            dtypes = theirs | dtypes
+    @property
+    def dtypes(self) -> dict[int, torch.dtype]:
+        return {number: copy.dtype for number, copy in self.copies.items()}
+
+    def settle(self, everyones: Sequence[Mapping[int, torch.dtype]], find: Callable[[], Mapping[int, Weight]]) -> None:
+        """Give the shards rank 0's values for each weight in any rank's `dtypes`. Collective."""
+        dtypes = {number: dtype for theirs in reversed(everyones) for number, dtype in theirs.items()}
         weights = find() if dtypes else {}
         for number in sorted(dtypes.keys() & weights.keys()):
             values = weights[number].read(dtypes[number], HOST)
@@ -65,7 +67,7 @@ class LoneWrites:
 
     def _meet(self, what: str, own: _Offer, has_room: bool) -> list[_Offer] | None:
         """Return all ranks' offers if they are for this weight, or None if this rank is to go ahead alone."""
-        while None not in (offers := self._world.channel.offer(what, own, wake=has_room)):
+        while offers := self._world.channel.offer(what, own, wake=has_room):
             if all(offer.write[0] == own.write[0] for offer in offers):
                 return offers
             # A rank that was only slow catches up, so that the ranks write together again from then on.

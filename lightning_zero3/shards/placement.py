@@ -8,10 +8,12 @@ from pathlib import Path
 
 import torch
 
+from lightning_zero3.distributed.transport import Transport
 from lightning_zero3.distributed.world import World
 from lightning_zero3.storage import machine
 from lightning_zero3.storage.disk import Disk
 from lightning_zero3.storage.memory_probe import MemoryProbe, probe_for
+from lightning_zero3.storage.streams import Streams
 from lightning_zero3.storage.tiers import Role, Tier
 
 # The cache and the data in transit take this share of a GPU's free memory, unless activations have been measured.
@@ -81,12 +83,16 @@ def place(options: Options, world: World, device: torch.device, reclaimable_host
     if options.host_bytes is not None:
         host_limit = min(host_limit, options.host_bytes)
 
-    shared = _shares(options, world)
-    probe = None if options.weights and options.state else probe_for(device, ranks_on_device)
+    transport = Transport(world, Streams(device))
+    shared = _shares(options, world, transport)
+    # Whole weights beside shards on several devices are a cache, whose size a planner finds too.
+    is_fixed = options.weights and options.state and not (world.size > 1 and options.weights is Tier.DEVICE)
+    probe = None if is_fixed else probe_for(device, ranks_on_device)
     state = options.state or (None if probe else Tier.HOST)
-    weights = options.weights or (None if probe and (world.size == 1 or not shared) else Tier.HOST)
+    shares_weights = world.size > 1 and shared and not (probe and _gathers_by_choice(options, transport))
+    weights = options.weights or (None if probe and not shares_weights else Tier.HOST)
     tiers = dict.fromkeys(Role, state) | {Role.WEIGHTS: weights}
-    spilling = _spilling(options, world.size > 1 and shared)
+    spilling = _spilling(options, shares_weights)
     if state is Tier.DISK:
         tiers[Role.GRADIENTS] = Tier.HOST
     staging_bytes = Disk.share_of(host_limit // len(world.node)) if options.folders else 0
@@ -126,8 +132,15 @@ def _spilling(options: Options, shares_weights: bool) -> set[Role]:
     return roles
 
 
-def _shares(options: Options, world: World) -> bool:
-    if options.fetch is Fetch.ALL_GATHER:
+def _gathers_by_choice(options: Options, transport: Transport) -> bool:
+    """Whether a gather beats the node's shared copy of the weights, if the user has left that open. Collective."""
+    is_open = options.weights is None and options.fetch is Fetch.AUTO
+    return is_open and transport.is_nccl and transport.gathers_faster_than_it_fetches()
+
+
+def _shares(options: Options, world: World, transport: Transport) -> bool:
+    crosses_nodes_by_nccl = options.fetch is Fetch.AUTO and transport.is_nccl and not world.one_node
+    if options.fetch is Fetch.ALL_GATHER or crosses_nodes_by_nccl:
         return False
     if world.why_no_sharing:
         problem = f"The ranks cannot share memory ({world.why_no_sharing})"

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_zero3 import torch_private
+from lightning_zero3.distributed.transport import Transport
 from lightning_zero3.distributed.world import World
 from lightning_zero3.ops.fingerprint import fingerprint
 from lightning_zero3.shards.allocator import Allocator
@@ -49,8 +50,10 @@ class ShardStore:
         self.world, self.device, self.streams = world, device, Streams(device)
         self.allocator = Allocator(world, self.streams, placement, folders)
         self.updates = UpdateQueue(world, device, placement.cpus)
-        self.reader = ShardReader(world, self.updates, self.streams)
+        self.transport = Transport(world, self.streams)
+        self.reader = ShardReader(world, self.updates, self.streams, self.transport)
         self.lone_writes = LoneWrites(world, self.allocator.ledger)
+        world.enter(device)
         if world.size > 1:
             world.channel.start_read_server(partial(use_own_stream, device))
         self.closed = False  # Once closed, no buffer changes again, so any rank may read at any time.
@@ -204,8 +207,10 @@ class ShardStore:
 
     def _agree_on(self, values: Tensor, name: str) -> Tensor:
         what = f"a write to {name} ({len(values)} elements)"
+        own = fingerprint(values) if self.world.size > 1 else None
+        self.streams.drain(what)  # It may wait for a rank that needs the read server, and so must not hold the lock.
         with self.world.channel.lock:
-            if len(set(self.begin_change(what, fingerprint(values) if self.world.size > 1 else None))) == 1:
+            if len(set(self.world.exchange(what, own))) == 1:
                 return values
             values = values.to(HOST, copy=True)
             self.world.channel.broadcast(values, what)
@@ -221,6 +226,7 @@ class ShardStore:
     def close(self, together: bool) -> None:
         """Stop all change and leave the device. Only if the ranks close `together` may they exchange anything."""
         self.closed, self.reader.device = True, None
+        self.world.leave_device()
         self.updates.close(wait=together)
         self.allocator.close(wait=together)
         self.on_change = lambda buffer: None

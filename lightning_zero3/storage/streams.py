@@ -18,12 +18,14 @@ from torch import Tensor
 from lightning_zero3 import torch_private
 from lightning_zero3.storage.host import map_memory, return_freed_memory
 from lightning_zero3.storage.staging import Shard
+from lightning_zero3.storage.tiers import HOST
 from lightning_zero3.storage.waits import Cause, Stopwatch, waiting_for
 
 # On the CPU, gradients come from glibc's heap, where small survivors keep the freed blocks from being
 # reused. Untrimmed, each rank's heap grew by a whole model.
 _TRIM_EVERY_BYTES = 16 << 20
 _OWN_MAPPING_BYTES = 2 << 20
+_STAGING_BYTES = 8 << 20
 
 
 @dataclass(eq=False)
@@ -154,6 +156,28 @@ class Streams:
         with stream:
             target.copy_(source, non_blocking=True)
         return Transfer(target, source, stream.record_event(), owner)
+
+
+class PriorityReader:
+    """Reads device memory while the streams that compute wait for another rank, which may be the reader.
+
+    So it allocates nothing on the device or page-locked, and its priority gives it a hardware queue of its own.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device, priority=-1)
+        with torch.inference_mode(False):
+            self._staging = torch.empty(_STAGING_BYTES, dtype=torch.uint8, device=HOST, pin_memory=True)
+
+    def read(self, values: Tensor) -> Tensor:
+        """Copy flat `values`, which nothing is still writing, to the host."""
+        result, staging = torch.empty_like(values, device=HOST), self._staging.view(values.dtype)
+        for target, source in zip(result.split(len(staging)), values.split(len(staging)), strict=True):
+            with torch.cuda.stream(self._stream):
+                staged = staging[: len(source)].copy_(source, non_blocking=True)
+            self._stream.synchronize()
+            target.copy_(staged)
+        return result
 
 
 def _end_of(stream: torch.Stream | None) -> Callable[[], None]:

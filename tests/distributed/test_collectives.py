@@ -1,4 +1,4 @@
-"""NCCL refuses two ranks on one card. Forcing the path of several ranks on one is as near to it as one GPU gets."""
+"""One rank forced onto the path of several. Its collectives end at once, which shows a missing wait for a stream."""
 
 import warnings
 from unittest.mock import patch
@@ -14,7 +14,7 @@ from tests.support.oracle import CROWDED, DDP, ON_DEVICE, Program, assert_same, 
 def _observe_through_collectives(options):
     def reducing(hooks, store, accumulators, construct=GradientHooks.__init__):
         construct(hooks, store, accumulators)
-        hooks._reducer = Reducer(store, accumulators)
+        hooks._reducer = Reducer(accumulators)
 
     with (
         patch.object(GradientHooks, "__init__", reducing),

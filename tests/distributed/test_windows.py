@@ -6,6 +6,7 @@ from unittest.mock import patch
 from torch import nn
 
 from lightning_zero3.distributed.channel import ControlChannel
+from lightning_zero3.distributed.transport import CHUNKS_PER_BUCKET, Transport
 from lightning_zero3.planning.working_memory import WorkingMemory
 from lightning_zero3.shards.cache import Pass
 from lightning_zero3.shards.reader import ShardReader
@@ -35,16 +36,21 @@ def _counts_in_a_step(cached_chunks):
         counts["requests"] += Deep.is_training
         return real(*args, **keywords)
 
-    def serve(reader, wanted, askers, real=ShardReader.serve):
-        counts["gathers" if len(askers) == 2 else "lone reads"] += Deep.is_training
-        return real(reader, wanted, askers)
+    def gather(transport, shards, real=Transport.gather):
+        counts.update({"collectives": Deep.is_training, "chunks": Deep.is_training * len(shards)})
+        return real(transport, shards)
+
+    def send(*args, real=ShardReader._send_by_host):
+        counts["sent by the host"] += Deep.is_training
+        return real(*args)
 
     def share_out(working, *_):
         working.cache.limit_bytes = sum(each.nbytes for each in working.cache.order(Pass.FORWARD)[:cached_chunks])
 
     with (
         patch.object(ControlChannel, "ask", ask),
-        patch.object(ShardReader, "serve", serve),
+        patch.object(Transport, "gather", gather),
+        patch.object(ShardReader, "_send_by_host", send),
         patch.object(WorkingMemory, "share_out", share_out),
     ):
         seen = observe(Deep.main, ON_DEVICE | {"chunk_size": 256}, **SETTINGS)
@@ -59,10 +65,10 @@ def _run(ranks, cached_chunks):
 
 
 def test_a_model_that_fits_takes_one_request(ranks):
-    assert _run(ranks, CHUNKS) == {"requests": 1, "gathers": CHUNKS}
+    assert _run(ranks, CHUNKS) == {"requests": 1, "chunks": CHUNKS, "collectives": CHUNKS / CHUNKS_PER_BUCKET}
 
 
 def test_a_larger_one_takes_a_request_for_several_chunks(ranks):
     counts = _run(ranks, CHUNKS - 7)
-    assert "lone reads" not in counts and CHUNKS < counts["gathers"] < 3 * CHUNKS
-    assert counts["requests"] <= counts["gathers"] / 3
+    assert "sent by the host" not in counts and CHUNKS < counts["chunks"] < 3 * CHUNKS
+    assert counts["requests"] <= counts["chunks"] / 3

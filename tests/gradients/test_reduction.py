@@ -5,11 +5,10 @@ from unittest.mock import patch
 import lightning as L
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from lightning_zero3.gradients import reduction
+from lightning_zero3.distributed.transport import Transport
 from tests.support.oracle import ON_DEVICE, STARVED, make_trainer
 
 NUMEL = 1536  # It needs no padding at 2 or 3 ranks.
@@ -49,18 +48,17 @@ class Linear(L.LightningModule):
 def _average_and_bytes_sent(options, precision, uses):
     sent = []
 
-    def counting(collective):
-        def launch(output, bucket, *splits, **keywords):
-            sent.append(0 if splits else bucket.nbytes)
-            return collective(output, bucket, *splits, **keywords)
+    def start_sum(transport, bucket, shard, real=Transport.start_sum):
+        sent.append(bucket.nbytes)
+        return real(transport, bucket, shard)
 
-        return launch
+    class CountsFromHere(L.Callback):
+        on_train_start = staticmethod(lambda *_: sent.clear())
 
-    with (
-        patch.object(dist, "all_to_all_single", counting(dist.all_to_all_single)),
-        patch.object(reduction, "_reduce_scatter", counting(reduction._reduce_scatter)),
-    ):
-        make_trainer(options, precision=precision, max_steps=1).fit(model := Linear(uses), [torch.zeros(1)])
+    with patch.object(Transport, "start_sum", start_sum):
+        make_trainer(options, [CountsFromHere()], precision=precision, max_steps=1).fit(
+            model := Linear(uses), [torch.zeros(1)]
+        )
     return model.average, sum(sent)
 
 

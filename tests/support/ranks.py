@@ -1,6 +1,6 @@
 """Real ranks that start once and then run function after function.
 
-On a machine with a GPU the whole suite runs there: one rank on NCCL, or several that share the card over gloo.
+On a machine with a GPU the whole suite runs there, on NCCL. Ranks share the first card unless each can have one.
 """
 
 import multiprocessing
@@ -14,7 +14,7 @@ from multiprocessing.connection import wait
 import pytest
 import torch
 
-ON_GPU = torch.cuda.is_available()
+ON_GPU = torch.cuda.device_count() > 0  # Unlike `is_available`, this leaves CUDA to be started after a fork.
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 
@@ -35,7 +35,12 @@ def _serve(rank, size, nodes, port, pipe):
     os.environ.update(LOCAL_RANK=str(rank % per_node), NODE_RANK=str(rank // per_node), TEST_NODES=str(nodes))
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False
-    torch.distributed.init_process_group("nccl" if ON_GPU and size == 1 else "gloo")
+    if ON_GPU and size > torch.cuda.device_count():  # NCCL refuses two ranks on one GPU, unless on two hosts.
+        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    elif ON_GPU:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[rank] if visible else str(rank)
+    torch.distributed.init_process_group("gloo" if not ON_GPU else "nccl" if size == 1 else "cpu:gloo,cuda:nccl")
     while True:
         function, args, kwargs = pipe.recv()
         try:
@@ -55,15 +60,16 @@ class Ranks:
             assert failure is None, f"rank {rank}: {failure}"
         return [result for result, _ in outcomes]
 
-    def outcomes(self, function, *args, stop_at_failure=False, limit_s=240, **kwargs):
-        """Each rank's result and traceback. After a failure the ranks are replaced."""
+    def outcomes(self, function, *args, stop_at_failure=False, limit_s=240, only=None, **kwargs):
+        """Each rank's result and traceback, or `only` one's. After a failure the ranks are replaced."""
         if not self.processes:
             self._start()
         for pipe in self.processes:
             pipe.send((function, args, kwargs))
         answers, deadline, failed = {}, time.monotonic() + limit_s, True
         try:
-            while waiting := [pipe for pipe in self.processes if pipe not in answers]:
+            awaited = [pipe for rank, pipe in enumerate(self.processes) if only in (None, rank)]
+            while waiting := [pipe for pipe in awaited if pipe not in answers]:
                 ready = wait(waiting, deadline - time.monotonic())
                 assert ready, f"{len(waiting)} ranks were still busy after {limit_s} s"
                 try:

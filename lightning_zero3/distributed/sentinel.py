@@ -1,0 +1,71 @@
+"""Frees a GPU whose collectives wait for a rank that has failed.
+
+NCCL's kernels spin until their peers come, and the program may be blocked behind one, where no wait of ours can end it.
+"""
+
+import logging
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lightning_zero3 import torch_private
+from lightning_zero3.distributed.launches import device_groups
+from lightning_zero3.distributed.watchdog import Watchdog
+
+_LOOK_EVERY_S = 0.5
+_GRACE_S = 2.0  # For the main thread to notice by itself.
+_STUCK_S = 3.0
+
+_logger = logging.getLogger(__name__)
+
+
+class Sentinel:
+    """A thread that looks out for other ranks' failures, for as long as this object lives."""
+
+    def __init__(self, watchdog: Watchdog, device: torch.device) -> None:
+        stopped = threading.Event()
+        arguments = watchdog, device, stopped
+        threading.Thread(target=_look_out, args=arguments, name="zero3-sentinel", daemon=True).start()
+        weakref.finalize(self, stopped.set)
+
+
+def abort_collectives(device: torch.device) -> None:
+    """Abort our NCCL groups, and the program's too if the device is still stuck then."""
+    ours = [group for group in device_groups if is_nccl(group)]
+    for group in ours:
+        device_groups.discard(group)
+    if ours and not _finish_in_time([*(group.abort for group in ours), partial(torch.cuda.synchronize, device)]):
+        others = [group for group in torch_private.process_groups() if is_nccl(group) and group not in ours]
+        _finish_in_time(group.abort for group in others)
+
+
+def is_nccl(group: Any) -> bool:
+    return group in torch_private.process_groups() and "nccl" in dist.get_backend(group)
+
+
+def _look_out(watchdog: Watchdog, device: torch.device, stopped: threading.Event) -> None:
+    while not stopped.wait(_LOOK_EVERY_S):
+        if (cause := watchdog.failure_elsewhere() or watchdog.frozen_rank(_LOOK_EVERY_S)) is not None:
+            if not stopped.wait(_GRACE_S):
+                error = RuntimeError(f"Rank {watchdog.rank} was waiting for its GPU or the program, but {cause}")
+                watchdog.note_threads_failure(error)
+                _logger.error(error)  # The main thread may meet NCCL's own error first.
+                abort_collectives(device)
+            return
+
+
+def _finish_in_time(jobs: Iterable[Callable[[], object]]) -> bool:
+    """Run the jobs all at once: one abort can wait for a kernel that only another ends."""
+    threads = [threading.Thread(target=job, name="zero3-abort", daemon=True) for job in jobs]
+    deadline = time.monotonic() + _STUCK_S
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(0, deadline - time.monotonic()))
+    return not any(thread.is_alive() for thread in threads)

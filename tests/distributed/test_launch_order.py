@@ -1,0 +1,107 @@
+"""Every rank launches our collectives and the program's in one order, as NCCL needs, whatever the timing."""
+
+import os
+import random
+import time
+from contextlib import ExitStack
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from lightning_zero3.distributed.launches import are_in_step
+from lightning_zero3.distributed.transport import Transport
+from tests.support.oracle import DDP, ON_DEVICE, Program, assert_same, block, observe, see
+
+SETTINGS = {"max_steps": 4, "limit_val_batches": 0}
+GATHERING = {"fetch": "all_gather", "chunk_size": 256}
+_launched = []
+
+
+def average(values):
+    time.sleep(random.Random(os.getpid() + len(_launched)).choice([0, 0, 0.01]))
+    _launched.append("the program's")
+    dist.all_reduce(values := values.detach().clone(memory_format=torch.contiguous_format))
+    return values / dist.get_world_size()
+
+
+class Average(torch.autograd.Function):
+    forward = backward = staticmethod(lambda _, values: average(values))
+
+
+class SkipsLayersBetweenCollectives(Program):
+    """Each rank's gradients for a layer are complete on another side of a collective."""
+
+    def extend(self):
+        self.layers = nn.ModuleList(block() for _ in range(4))
+
+    def forward(self, inputs):
+        inputs = inputs + self.layers[0](inputs)
+        for number, layer in enumerate(self.layers[1:]):
+            inputs = inputs + self.between(inputs)
+            if (number + self.global_rank + self.global_step) % 2:
+                inputs = inputs + layer(inputs)
+        return self.net(inputs)
+
+    def between(self, inputs):
+        return Average.apply(inputs)
+
+
+class BeginsItsCollectivesLater(SkipsLayersBetweenCollectives):
+    def between(self, inputs):
+        return Average.apply(inputs) if self.global_step > 2 else inputs
+
+
+class ReadsAloneBeforeACollective(Program):
+    """On NCCL the other ranks' hosts run on, and may ask for the same weight while their devices wait."""
+
+    def on_after_backward(self):
+        self.gradient_norm = self.share(lambda: self.net[0].weight.grad)
+
+    def on_train_batch_end(self, *_):
+        weight_norm = self.share(lambda: self.net[0].weight)
+        see("after", self.net[0].weight.sum() + weight_norm + self.gradient_norm)
+
+    def share(self, read):
+        return average(read().norm() if self.global_rank == 0 else torch.zeros((), device=self.device))
+
+
+def _seen_and_launched(program, options):
+    def noting(name):
+        real = getattr(Transport, name)
+        return lambda *args: (_launched.append(name), real(*args))[1]
+
+    _launched.clear()
+    with ExitStack() as stack:
+        for name in ("gather", "broadcast", "start_sum"):
+            stack.enter_context(patch.object(Transport, name, noting(name)))
+        return observe(program.main, options, delays=True, **SETTINGS), _launched
+
+
+@pytest.mark.parametrize(
+    ("program", "size"),
+    [(SkipsLayersBetweenCollectives, 2), (BeginsItsCollectivesLater, 3), (ReadsAloneBeforeACollective, 2)],
+)
+def test_the_order_is_the_same_on_every_rank(ranks, program, size):
+    wanted = ranks(size).run(observe, program.main, DDP, **SETTINGS)
+    for options in ({"chunk_size": 256}, GATHERING, ON_DEVICE | {"device_memory": "1MB"}):
+        seen, launched = zip(*ranks(size).run(_seen_and_launched, program, options), strict=True)
+        assert_same(wanted, seen)
+        assert "start_sum" in launched[0] and all(each == launched[0] for each in launched)
+
+
+@pytest.mark.parametrize(
+    ("positions", "in_step"),
+    [
+        ([{}, {}, {}], True),
+        ([{}, None, {}], False),
+        ([{("all", 3): 2}] * 3, True),
+        ([{("all", 3): 2}, {("all", 3): 1}, {("all", 3): 2}], False),
+        ([{("pair", 2): 1}, {}, {("pair", 2): 1}], True),
+        ([{("pair", 2): 1}, {}, {}], False),
+    ],
+)
+def test_ranks_are_in_step_if_each_groups_members_have_launched_as_much(positions, in_step):
+    assert are_in_step(positions) == in_step
