@@ -28,9 +28,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_zero3 import torch_private
 from lightning_zero3.distributed.launches import Launches, Position, are_in_step
 from lightning_zero3.distributed.watchdog import LOCKSTEP, Watchdog, has_ended
+from lightning_zero3.torch_private import collectives
 
 T = TypeVar("T")
 Address = tuple[str, int]  # The name of a channel, and the number of a handler in it.
@@ -196,11 +196,11 @@ class ControlChannel:
 
     def answer_if_woken(self) -> bool:
         """Join an exchange in which a reader waits, if this rank's main thread will not. Return whether it did."""
-        store = torch_private.rendezvous_store()  # Nobody waits for this thread, so it may block.
+        store = collectives.rendezvous_store()  # Nobody waits for this thread, so it may block.
         if not store.check([self.name]):
             return False
         wanted, *readers = json.loads(store.get(self.name))
-        if wanted <= torch_private.collectives_launched(self._group):
+        if wanted <= collectives.launched(self._group):
             return False
         if wanted != self._woken[0]:
             self._woken = wanted, time.monotonic()
@@ -209,7 +209,7 @@ class ControlChannel:
         if not is_away or not self.lock.acquire(False):
             return False
         try:
-            if due := wanted > torch_private.collectives_launched(self._group):
+            if due := wanted > collectives.launched(self._group):
                 with torch.no_grad():
                     self._serve(self._tell_all(_READ_SERVER, None))
             return due
@@ -256,7 +256,7 @@ class ControlChannel:
         return [theirs.tobytes() for theirs in self.gather(own, what, if_slow).view(self._size, -1).numpy()]
 
     def _wake_read_servers(self) -> None:
-        wanted = torch_private.collectives_launched(self._group)
+        wanted = collectives.launched(self._group)
         self._watchdog.rendezvous.set(self.name, json.dumps([wanted, *self._launches.position().items()]))
 
 

@@ -13,7 +13,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from lightning_zero3 import torch_private
+import torch.distributed as dist
+
+from lightning_zero3.torch_private import collectives
 
 # What has been launched on each group since the ranks last met, by the group's name and size.
 Position = dict[tuple[str, int], int]
@@ -48,10 +50,14 @@ def launched_by_program() -> int:
     return sum(count for (name, _), count in _counts().items() if name not in ours)
 
 
+def is_nccl(group: Any) -> bool:
+    return group in collectives.process_groups() and "nccl" in dist.get_backend(group)
+
+
 def _counts() -> Position:
     counts: Position = {}
-    for group in torch_private.process_groups():
+    for group in collectives.process_groups():
         if group not in host_groups:
             with suppress(RuntimeError):  # Only gloo, NCCL and UCC count.
-                counts[group.group_name, group.size()] = torch_private.collectives_launched(group)
+                counts[group.group_name, group.size()] = collectives.launched(group)
     return counts

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import torch.distributed as dist
 
-from lightning_zero3 import torch_private
+from lightning_zero3.torch_private import collectives
 
 _PATIENCE_S = 1.0
 
@@ -34,7 +34,7 @@ class Rendezvous:
 
         def run() -> None:
             with suppress(RuntimeError, ValueError):  # The store, or the default group, has ended.
-                answers.append(request(torch_private.rendezvous_store()))
+                answers.append(request(collectives.rendezvous_store()))
 
         thread = threading.Thread(target=run, name="zero3-rendezvous", daemon=True)
         thread.start()

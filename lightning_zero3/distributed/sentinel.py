@@ -9,14 +9,12 @@ import time
 import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from lightning_zero3 import torch_private
-from lightning_zero3.distributed.launches import device_groups
+from lightning_zero3.distributed.launches import device_groups, is_nccl
 from lightning_zero3.distributed.watchdog import Watchdog
+from lightning_zero3.torch_private import collectives
 
 _LOOK_EVERY_S = 0.5
 _GRACE_S = 2.0  # For the main thread to notice by itself.
@@ -41,12 +39,8 @@ def abort_collectives(device: torch.device) -> None:
     for group in ours:
         device_groups.discard(group)
     if ours and not _finish_in_time([*(group.abort for group in ours), partial(torch.cuda.synchronize, device)]):
-        others = [group for group in torch_private.process_groups() if is_nccl(group) and group not in ours]
+        others = [group for group in collectives.process_groups() if is_nccl(group) and group not in ours]
         _finish_in_time(group.abort for group in others)
-
-
-def is_nccl(group: Any) -> bool:
-    return group in torch_private.process_groups() and "nccl" in dist.get_backend(group)
 
 
 def _look_out(watchdog: Watchdog, device: torch.device, stopped: threading.Event) -> None:

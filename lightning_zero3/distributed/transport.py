@@ -9,9 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_zero3 import torch_private
+from lightning_zero3.distributed.launches import is_nccl
 from lightning_zero3.distributed.world import World
 from lightning_zero3.storage.streams import Streams, Transfer
+from lightning_zero3.torch_private import collectives
 
 CHUNKS_PER_BUCKET = 6  # Which cross in one collective. About 200 MB, of the order of a large model's layer.
 _TRIAL_BYTES, _TRIALS = 32 << 20, 3
@@ -26,8 +27,8 @@ class Transport:
         """Collective."""
         self._world, self._streams = world, streams
         self._gathering, self._reducing = world.device_group("gather"), world.device_group("reduce")
-        self.is_nccl = streams.device.type == "cuda" and world.size > 1 and "nccl" in dist.get_backend()
-        if self.is_nccl and not torch_private.collectives_launched(self._reducing):
+        self.is_nccl = streams.device.type == "cuda" and is_nccl(self._reducing)
+        if self.is_nccl and not collectives.launched(self._reducing):
             self._connect()
 
     def gather(self, shards: Sequence[Tensor]) -> list[Transfer]:
@@ -36,7 +37,7 @@ class Transport:
         results = [shard.new_empty(self._world.size * len(shard)) for shard in shards]
         wholes, parts = ([tensor.view(torch.uint8) for tensor in tensors] for tensors in (results, shards))
         if len(shards) > 1 and self._gathering is not None and (self.is_nccl or shards[0].is_cpu):
-            works = [torch_private.all_gather_each(self._gathering, wholes, parts)]
+            works = [collectives.all_gather_each(self._gathering, wholes, parts)]
         else:
             works = [_all_gather(*pair, self._gathering, async_op=True) for pair in zip(wholes, parts, strict=True)]
         wait = cache(lambda: [self._wait(work, "a gather") for work in works])

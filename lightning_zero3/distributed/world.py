@@ -12,13 +12,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_zero3 import torch_private
+from lightning_zero3.distributed.blocking import BlockingCollectives
 from lightning_zero3.distributed.channel import ControlChannel
-from lightning_zero3.distributed.launches import device_groups, host_groups
+from lightning_zero3.distributed.launches import device_groups, host_groups, is_nccl
 from lightning_zero3.distributed.node_status import NodeStatus
-from lightning_zero3.distributed.sentinel import Sentinel, abort_collectives, is_nccl
+from lightning_zero3.distributed.sentinel import Sentinel, abort_collectives
 from lightning_zero3.distributed.watchdog import Watchdog
 from lightning_zero3.storage.host import map_memory, open_nameless_file
+from lightning_zero3.torch_private import collectives
 
 # Groups are cached for as long as the default group lives: making and ending them is slow and collective.
 _groups: weakref.WeakKeyDictionary[Any, dict[tuple[Any, ...], Any]] = weakref.WeakKeyDictionary()
@@ -29,7 +30,7 @@ _NCCL_LEEWAY = timedelta(minutes=1)  # At its own timeout NCCL ends the process,
 class World:
     def __init__(self, rank: int, size: int, node_rank: int, timeout: timedelta) -> None:
         self._timeout = timeout
-        self._sentinel: Sentinel | None = None
+        self._guards: tuple[Sentinel, BlockingCollectives] | None = None  # While a run is on NCCL.
         self._device: torch.device | None = None
         self._groups = _groups.setdefault(dist.group.WORLD, {}) if size > 1 else {}
         if (failed := self._groups.pop(_FAILED, None)) is not None:
@@ -72,11 +73,11 @@ class World:
     def enter(self, device: torch.device) -> None:
         """A run begins on `device`."""
         self._device, self.channel.has_device = device, True
-        if self.size > 1 and is_nccl(dist.group.WORLD):
-            self._sentinel = Sentinel(self.watchdog, device)
+        if self.size > 1 and device.type == "cuda" and is_nccl(dist.group.WORLD):
+            self._guards = Sentinel(self.watchdog, device), BlockingCollectives.shared()
 
     def leave_device(self) -> None:
-        self._sentinel, self.channel.has_device = None, False
+        self._guards, self.channel.has_device = None, False
 
     def map_shared(self, nbytes: int) -> Tensor:
         """Map zeroed bytes that all the ranks of a node see. Collective."""
@@ -126,7 +127,7 @@ class World:
     def _drop_groups_out_of_step(self, size: int, has_lost_contact: bool) -> None:
         """Keep the groups on which all members have launched as many collectives. A new one costs threads and files."""
         members = {key: group for key, group in self._groups.items() if isinstance(group, dist.ProcessGroup)}
-        own = {} if has_lost_contact else {key: torch_private.collectives_launched(g) for key, g in members.items()}
+        own = {} if has_lost_contact else {key: collectives.launched(g) for key, g in members.items()}
         everyones: list[Any] = [None] * size
         dist.all_gather_object(everyones, own)
         for key in list(self._groups):

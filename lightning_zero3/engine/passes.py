@@ -41,10 +41,11 @@ class Passes:
 
     def agree_on_cache(self) -> None:
         """Make the ranks' caches alike, so that they ask for the same weights at once. Call it within `forward`."""
-        cache = self._working.cache
-        own = self._planner.spare_bytes(), cache.fingerprint()
-        spares, contents = zip(*self._store.world.exchange("the start of a training step", own), strict=True)
-        if self._store.allocator.gathers_weights:
+        cache, allocator = self._working.cache, self._store.allocator
+        own = self._planner.spare_bytes(), cache.fingerprint(), allocator.offloads_anything
+        spares, contents, lags = zip(*self._store.world.exchange("the start of a training step", own), strict=True)
+        if allocator.gathers_weights:
+            cache.updates_lag = any(lags)
             if len(set(contents)) > 1:
                 cache.shrink(0)
             self._planner.keep_within(min(spares))

@@ -91,6 +91,8 @@ class Run:
 
     def close(self, together: bool) -> None:
         """Leave the module usable on the host. Unless the ranks close `together`, nothing is exchanged or awaited."""
+        if together:  # A slower rank may still be reading a gradient.
+            self.store.world.exchange("the end of the run")
         self._accumulators.close(together)
         self._streamer.close(wait=together)
         self.model.close(together)

@@ -45,6 +45,10 @@ class Allocator:
         return self.gathers_weights or self.offloaded_weight_bytes > 0
 
     @property
+    def offloads_anything(self) -> bool:
+        return any(self.ledger.used[tier].total() for tier in (Tier.HOST, Tier.DISK))
+
+    @property
     def offloaded_weight_bytes(self) -> int:
         return self.ledger.used[Tier.HOST][Role.WEIGHTS] + self.ledger.used[Tier.DISK][Role.WEIGHTS]
 

@@ -48,6 +48,7 @@ class DeviceCache:
         self._thread = threading.get_ident()  # The one that runs the passes.
         self.limit_bytes = 0
         self.nbytes = 0
+        self.updates_lag = store.allocator.tiers[Role.STATE] is not Tier.DEVICE  # On any rank, behind the next forward.
         self.hits = self.misses = 0  # Whether a chunk that has to be fetched was here, or on its way, at its turn.
         self.on_read: Callable[[], None] = lambda: None
         store.on_change = self.drop
@@ -144,7 +145,7 @@ class DeviceCache:
 
     def _window_after(self, position: int) -> list[FlatBuffer]:
         upcoming, room = self._expected[position + 1 :], (self.limit_bytes - self._expected[position].nbytes) // 2
-        if self._store.allocator.tiers[Role.STATE] is not Tier.DEVICE:  # A request waits for all its updates.
+        if self.updates_lag and self._expected is not self._orders[Pass.BACKWARD]:  # A request awaits its updates.
             room = min(room, _PREFETCH_BYTES)
         elif sum(buffer.nbytes for buffer in self._expected) <= self.limit_bytes:
             return upcoming

@@ -18,7 +18,7 @@ from lightning_zero3.ops.master import REST_DTYPE
 from lightning_zero3.storage.tiers import HOST
 from lightning_zero3.tensor.source import Flipped, GradientBacking, Reinterpreted, Source
 from lightning_zero3.tensor.view import Geometry, SourceView, blank_like, is_whole, map_views, shown_in, values_of
-from lightning_zero3.torch_private import Operator
+from lightning_zero3.torch_private import Operator, collectives
 
 Handler = Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -137,7 +137,7 @@ def _collective(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any
 
     def wait(result: Any) -> None:
         if (work := result[-1] if isinstance(result, tuple) else result) is not None:
-            torch_private.wait_for_collective(work)
+            collectives.wait_for(work)
 
     written = [] if _name(operator) == "send" else torch_private.argument_names(operator)[:1]
     targets: list[SourceView] = []

@@ -215,31 +215,6 @@ def set_allocator_settings(*settings: str) -> None:
     torch._C._accelerator_setAllocatorSettings(",".join(filter(None, settings)))
 
 
-def wait_for_collective(work: Any) -> None:
-    """Wait for the boxed handle that a `c10d` operator returns."""
-    if (unboxed := torch.distributed.Work.unbox(work)) is not None:  # NCCL gives none to a synchronous call.
-        unboxed.wait()
-
-
-def collectives_launched(group: torch.distributed.ProcessGroup) -> int:
-    return group._get_sequence_number_for_group()  # type: ignore[attr-defined]
-
-
-def process_groups() -> list[torch.distributed.ProcessGroup]:
-    """All that this process is a member of."""
-    return list(torch.distributed.distributed_c10d._world.pg_map)
-
-
-def all_gather_each(group: torch.distributed.ProcessGroup, results: list[Tensor], shards: list[Tensor]) -> Any:
-    """Start several all-gathers as one collective, and return its handle."""
-    return group.allgather_into_tensor_coalesced(results, shards)
-
-
-def rendezvous_store() -> torch.distributed.Store:
-    """The key-value store through which the ranks found each other."""
-    return torch.distributed.distributed_c10d._get_default_store()
-
-
 @cache
 def warn_if_untested(version: str = torch.__version__) -> None:
     """Say once that this torch is newer than any against which these APIs were checked."""

@@ -4,6 +4,7 @@ import os
 import random
 import time
 from contextlib import ExitStack
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -13,6 +14,7 @@ from torch import nn
 
 from lightning_zero3.distributed.launches import are_in_step
 from lightning_zero3.distributed.transport import Transport
+from lightning_zero3.torch_private import collectives
 from tests.support.oracle import DDP, ON_DEVICE, Program, assert_same, block, observe, see
 
 SETTINGS = {"max_steps": 4, "limit_val_batches": 0}
@@ -55,14 +57,19 @@ class BeginsItsCollectivesLater(SkipsLayersBetweenCollectives):
 
 
 class ReadsAloneBeforeACollective(Program):
-    """On NCCL the other ranks' hosts run on, and may ask for the same weight while their devices wait."""
+    """The other ranks already wait in the collective."""
 
     def on_after_backward(self):
-        self.gradient_norm = self.share(lambda: self.net[0].weight.grad)
+        self.gradient_norm = self.share(lambda: self.net[0].weight.grad).cpu()  # This would block inside the driver.
 
     def on_train_batch_end(self, *_):
         weight_norm = self.share(lambda: self.net[0].weight)
         see("after", self.net[0].weight.sum() + weight_norm + self.gradient_norm)
+
+    def on_train_end(self):
+        if self.global_rank == 0:
+            time.sleep(0.1)  # The others are ending the run.
+            see("last gradient", self.net[0].weight.grad)
 
     def share(self, read):
         return average(read().norm() if self.global_rank == 0 else torch.zeros((), device=self.device))
@@ -105,3 +112,26 @@ def test_the_order_is_the_same_on_every_rank(ranks, program, size):
 )
 def test_ranks_are_in_step_if_each_groups_members_have_launched_as_much(positions, in_step):
     assert are_in_step(positions) == in_step
+
+
+def _waits_seen():
+    seen, values, size = [], torch.ones(2), dist.get_world_size()
+    launches = {
+        "all_reduce": lambda: dist.all_reduce(values),
+        "broadcast": lambda: dist.broadcast(values, 0),
+        "all_gather": lambda: dist.all_gather([torch.empty(2) for _ in range(size)], values),
+        "all_to_all": lambda: dist.all_to_all_single(torch.empty(2), values),
+        "async": lambda: dist.all_reduce(values, async_op=True).wait(),
+        "point to point": lambda: dist.recv(values, 0) if dist.get_rank() else dist.send(values, 1),
+    }
+    before = dict(vars(dist.ProcessGroup)), dict(vars(dist.Work))
+    for name, launch in launches.items():
+        with collectives.after_each_wait(lambda _: True, partial(seen.append, name)):
+            launch()
+        with collectives.after_each_wait(lambda _: False, partial(seen.append, "not watched")):
+            launch()
+    return seen == list(launches), before == (dict(vars(dist.ProcessGroup)), dict(vars(dist.Work)))
+
+
+def test_every_wait_for_a_collective_is_seen_and_torch_is_left_as_it_was(ranks):
+    assert ranks(2).run(_waits_seen) == [(True, True)] * 2
