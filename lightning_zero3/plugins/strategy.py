@@ -47,14 +47,14 @@ class Zero3Strategy(DDPStrategy):
             devices as far as activations leave room.
         offload_optimizer: Where gradients and optimizer state live. The values are the same.
         device_memory: The most to keep on each device, in bytes or as "40GB". By default, what activations leave;
-            or, if neither offload is "auto", what is not offloaded and a tenth of the free memory. With 0, only
-            what the running operator needs.
+            or, if the weights are offloaded and neither offload is "auto", what is not offloaded and a tenth of the
+            free memory. With 0, only what the running operator needs.
         host_memory: The most to keep in each machine's memory, in bytes or as "40GB". By default, what is free.
         chunk_size: Parameters are packed into chunks of this size, which move as one.
         nvme_path: The folder for the disk tier, or several on different disks. With "auto" it takes what overflows
             the host's memory. For "nvme" the default is `$ZERO3_NVME_PATH`, or else the Trainer's root folder.
-        fetch: How a rank gets the shards of the others: "shared" memory, "all_gather", or "auto" for shared
-            wherever that is possible.
+        fetch: How a rank gets the shards of the others: "shared" memory, "all_gather", or "auto" for the
+            faster of the two.
         update_route: Where offloaded state is updated: on the "cpu", or "streamed" through the device. "auto" is the
             CPU, with part of the work put off until the next backward.
         gradient_dtype: The dtype in which gradients are summed: "auto" for fp32, or "bfloat16" to save 2 bytes a

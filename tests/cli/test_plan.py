@@ -114,14 +114,11 @@ def test_every_remedy_makes_it_fit(plan, work, expected):
     assert all(plan(*work.split(), *CARD, *remedy.split())["fits"] for remedy in result["remedies"])
 
 
-@pytest.mark.parametrize(
-    ("flags", "copies_of_weights"),
-    [("", 1), ("--offload nvme", 1), ("--gpus 4", 1), ("--gpus 2 --nodes 2", 2), ("--gpus 4 --offload nvme", 1)],
-)
-def test_every_byte_is_in_one_place(plan, flags, copies_of_weights):
+@pytest.mark.parametrize("flags", ["", "--offload nvme", "--gpus 4", "--gpus 2 --nodes 2", "--gpus 4 --offload nvme"])
+def test_every_byte_is_in_one_place(plan, flags):
     result = plan("10B", *CARD, "--nvme=1TB", "--activation-checkpointing", "--accumulate=2", *flags.split())
     counts = {"device": result["gpus"] * result["nodes"], "host": result["nodes"], "disk": result["nodes"]}
-    for use, cost in {"weights": 2 * copies_of_weights, "masters": 2, "gradients": 4, "optimizer state": 8}.items():
+    for use, cost in {"weights": 2, "masters": 2, "gradients": 4, "optimizer state": 8}.items():
         total = sum(tier["parts"].get(use, 0) * counts[name] for name, tier in result["memory"].items())
         assert total == pytest.approx(cost * 10e9)
     assert all(tier["peak_bytes"] <= tier["size_bytes"] for tier in result["memory"].values())

@@ -15,7 +15,8 @@ from torch import nn
 from lightning_zero3.distributed.launches import are_in_step
 from lightning_zero3.distributed.transport import Transport
 from lightning_zero3.torch_private import collectives
-from tests.support.oracle import DDP, ON_DEVICE, Program, assert_same, block, observe, see
+from tests.support.oracle import DDP, ON_DEVICE, Program, assert_same, block, make_trainer, observe, see
+from tests.support.ranks import needs_gpu
 
 SETTINGS = {"max_steps": 4, "limit_val_batches": 0}
 GATHERING = {"fetch": "all_gather", "chunk_size": 256}
@@ -135,3 +136,26 @@ def _waits_seen():
 
 def test_every_wait_for_a_collective_is_seen_and_torch_is_left_as_it_was(ranks):
     assert ranks(2).run(_waits_seen) == [(True, True)] * 2
+
+
+class LaunchesOnEitherSideOfBackward(Program):
+    def on_train_start(self):
+        self.group, self.values = dist.new_group(), torch.ones(1, device=self.device)
+        dist.all_reduce(self.values, group=self.group)
+
+    def on_before_backward(self, loss):
+        if self.global_rank == 0:
+            self.work = dist.all_reduce(self.values, group=self.group, async_op=True)
+
+    def on_train_batch_end(self, *_):
+        (self.work if self.global_rank == 0 else dist.all_reduce(self.values, group=self.group, async_op=True)).wait()
+
+
+def _fit_with_a_short_timeout():
+    make_trainer({}, max_steps=1).fit(Program())  # What is slow the first time must not meet the timeout.
+    make_trainer({"timeout": 5}).fit(LaunchesOnEitherSideOfBackward())
+
+
+@needs_gpu
+def test_an_order_that_nccl_forbids_ends_at_the_timeout(ranks):
+    assert all("the `timeout`" in failure for _, failure in ranks(2).outcomes(_fit_with_a_short_timeout, limit_s=90))

@@ -22,7 +22,8 @@ _counts = Counter()
 def _gradient(rank, batch):
     generator = torch.Generator().manual_seed(10 * rank + batch)
     return (
-        torch.randn(NUMEL, generator=generator) * 2.0 ** torch.randint(-8, 3, (NUMEL,), generator=generator)
+        torch.randn(NUMEL, generator=generator, dtype=torch.float32)
+        * 2.0 ** torch.randint(-8, 3, (NUMEL,), generator=generator)
     ).bfloat16()
 
 

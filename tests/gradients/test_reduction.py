@@ -17,9 +17,8 @@ NUMEL = 1536  # It needs no padding at 2 or 3 ranks.
 def _gradient(rank, use, dtype):
     """Of many magnitudes, so that a sum in 16 bits would lose most of its smaller terms."""
     generator = torch.Generator().manual_seed(10 * rank + use)
-    return (torch.randn(NUMEL, generator=generator) * 2.0 ** torch.randint(-8, 3, (NUMEL,), generator=generator)).to(
-        dtype
-    )
+    values = torch.randn(NUMEL, generator=generator, dtype=torch.float32)  # A step changes the default dtype.
+    return (values * 2.0 ** torch.randint(-8, 3, (NUMEL,), generator=generator)).to(dtype)
 
 
 class Linear(L.LightningModule):

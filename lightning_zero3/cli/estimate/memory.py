@@ -107,7 +107,9 @@ def memory_of(shape: Shape, training: Training, hardware: Hardware) -> Memory:
 
 
 def shares_weights(training: Training, hardware: Hardware) -> bool:
-    return hardware.ranks > 1 and training.offload in ("auto", "cpu")
+    """A run may find that a gather is faster on one node too, and then needs less of the host."""
+    is_on_nccl_across_nodes = hardware.gpus and hardware.nodes > 1
+    return hardware.ranks > 1 and training.offload in ("auto", "cpu") and not is_on_nccl_across_nodes
 
 
 def _chunks(shape: Shape, training: Training, hardware: Hardware) -> list[_Chunk]:
