@@ -18,9 +18,10 @@ from lightning_zero3 import torch_private
 from lightning_zero3.checkpoint.nesting import map_tensors
 from lightning_zero3.checkpoint.writer import records
 from lightning_zero3.ops.master import Master
+from lightning_zero3.shards.backings import InBuffer
 from lightning_zero3.shards.chunk import InSlot
 from lightning_zero3.shards.flat_buffer import FlatBuffer
-from lightning_zero3.shards.store import InBuffer, ShardStore
+from lightning_zero3.shards.store import ShardStore
 from lightning_zero3.storage import host
 from lightning_zero3.storage.tiers import HOST
 from lightning_zero3.tensor.layout import Span

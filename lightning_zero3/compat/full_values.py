@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_zero3.ops.master import master_dtype
 from lightning_zero3.optim.offload import optimizers_in_use
-from lightning_zero3.shards.store import InStore
+from lightning_zero3.shards.backings import InStore
 from lightning_zero3.tensor.resident import sharded_form
 from lightning_zero3.tensor.sharded import ShardedTensor
 from lightning_zero3.tensor.view import blank_like, flat_in_order_of, is_whole, shown_in

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lightning_zero3.distributed.world import World
 from lightning_zero3.model.construction import building_world
-from lightning_zero3.shards.store import InStore
+from lightning_zero3.shards.backings import InStore
 from lightning_zero3.storage.tiers import HOST
 from lightning_zero3.tensor.sharded import ShardedTensor, become, wrap
 from lightning_zero3.tensor.source import Backing, Private

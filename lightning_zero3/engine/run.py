@@ -44,6 +44,7 @@ class Run:
         tell: Callable[[str], None],
     ) -> None:
         """Nothing is sharded yet. `tell` gets what the user should read. Collective."""
+        self._tell, self._told = tell, set[str]()
         if world.rank == 0:
             torch_private.warn_if_untested()
         placement = place(options, world, device, sum(map(own_host_bytes, module.parameters())))
@@ -84,7 +85,11 @@ class Run:
         if recipe := recipe_for(optimizer):
             parts = self._accumulators, self.cache, self._routes, self._planner
             fused = FusedStep(optimizer, recipe, *parts, self._stores_state_late)
-        return OffloadOptimizer(optimizer, fused, self.hooks, self._planner)
+        offloaded = OffloadOptimizer(optimizer, fused, self.hooks, self._planner, self._working)
+        if (description := offloaded.describe()) not in self._told:
+            self._told.add(description)
+            self._tell(description)
+        return offloaded
 
     def stop_planning(self) -> None:
         self._planner.close()

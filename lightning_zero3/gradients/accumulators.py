@@ -8,7 +8,7 @@ pending scale and bound, which the optimizer's kernel and every read apply.
 import math
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import partial
@@ -22,9 +22,10 @@ from lightning_zero3.gradients.mirrors import SumMirrors
 from lightning_zero3.ops.kernels import Kernels
 from lightning_zero3.ops.master import master_dtype
 from lightning_zero3.ops.reference import norm
+from lightning_zero3.shards.backings import InStore
 from lightning_zero3.shards.chunk import Chunk, Slot
 from lightning_zero3.shards.flat_buffer import FlatBuffer
-from lightning_zero3.shards.store import InStore, ShardStore
+from lightning_zero3.shards.store import ShardStore
 from lightning_zero3.storage.staging import Shard, copy, map_tiles, staged, tiles_of
 from lightning_zero3.storage.streams import Transfer
 from lightning_zero3.storage.tiers import HOST, Role, Tier
@@ -96,6 +97,8 @@ class Accumulators:
             if self.sources and (kept := self.sources.pop(slot, None)) is not None:
                 kept.move_out()
             del self.sums[slot]
+            if self.store.workspace.is_open:
+                self.store.workspace.forget((Role.GRADIENTS, slot))
 
     def reserve(self, chunk: Chunk, dtype: torch.dtype) -> FlatBuffer:
         """The chunk's buffer, made or widened to hold `dtype`. Collective."""
@@ -241,12 +244,14 @@ class Accumulators:
                 values.clamp_(-total.bound, total.bound)
         return values.to(dtype)
 
-    def write(self, name: str, slot: Slot, values: Tensor) -> None:
+    def write(self, name: str, slot: Slot, values: Tensor, are_agreed: bool) -> None:
         self.drain()
         buffer = self.reserve(slot.chunk, slot.chunk.dtype if slot.chunk.dtype == self._narrow_dtype else values.dtype)
         self.mirrors.invalidate(buffer)
-        self.store.write(name, [buffer], slot.span, values)
-        self.sums[slot] = Sum(_norm_of(buffer.shard[buffer.piece(slot.span)[0].slice]))
+        self.store.write(name, [buffer], slot.span, values, are_agreed=are_agreed)
+        in_shard, in_span = buffer.piece(slot.span)
+        # An agreed write may not have landed yet.
+        self.sums[slot] = Sum(norm(values[in_span.slice]) if are_agreed else _norm_of(buffer.shard[in_shard.slice]))
 
     def norm(self, slots: Iterable[Slot]) -> float:
         """The 2-norm of some gradients, over all ranks. Collective, and it blocks: its callers branch on it."""
@@ -302,6 +307,7 @@ class Accumulators:
 
     def unscale(self, slots: Sequence[Slot], factor: float) -> bool:
         """Undo a loss scale, and say whether the gradients are finite on all ranks. Collective."""
+        self.store.workspace.close()
         finite = math.isfinite(self.norm(slots))
         for slot in slots:
             self.sums[slot].multiply(factor)
@@ -366,16 +372,18 @@ class Accumulators:
 
 class InAccumulator(InStore, GradientBacking):
     def __init__(self, name: str, accumulators: Accumulators, slot: Slot) -> None:
-        self._name, self._accumulators, self.slot = name, accumulators, slot
+        self.name, self._accumulators, self.slot, self.numel = name, accumulators, slot, slot.span.numel
         self.store, self.dtype = slot.chunk.store, master_dtype(slot.chunk.dtype)
 
-    def read(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+    @property
+    def key(self) -> Hashable:
+        return Role.GRADIENTS, self.slot
+
+    def fetch(self, dtype: torch.dtype, device: torch.device) -> Tensor:
         return self._accumulators.read(self.slot, dtype, device)
 
-    def write(self, values: Tensor) -> bool:
-        if not self.store.closed:
-            self._accumulators.write(self._name, self.slot, values)
-        return not self.store.closed
+    def store_together(self, values: Tensor, are_agreed: bool) -> None:
+        self._accumulators.write(self.name, self.slot, values, are_agreed)
 
     def follow(self, source: Source) -> None:
         self._accumulators.sources[self.slot] = source

@@ -35,7 +35,7 @@ class GradientHooks:
         self.accumulators, self.assigned = accumulators, AssignedGradients(accumulators)
         self.hidden: set[Slot] = set()  # `p.grad` is None for these, so that an optimizer's own step passes them by.
         self.refusal: str | None = None  # If set, the error for a gradient that comes outside `backward`.
-        self._world = store.world
+        self._world, self._workspace = store.world, store.workspace
         self._reducer = Reducer(accumulators) if store.world.size > 1 else None
         self._reduction: BackwardReduction | None = None
         self.local, self._is_deferring = LocalSums(accumulators), False
@@ -48,6 +48,7 @@ class GradientHooks:
     @contextmanager
     def backward(self, syncs: bool) -> Iterator[None]:
         """On leaving, the gradients are averaged over the ranks. Unless it `syncs`, that may wait. Collective."""
+        self._workspace.close()
         self.assigned.find_shared()
         if self._reducer is None:
             outer, self._stream = self._stream, self._current_stream()
@@ -107,6 +108,7 @@ class GradientHooks:
 
         Returns each rank's `message`, which is not our business: sending it here saves an exchange.
         """
+        self._workspace.close()
         self.assigned.find_shared()
         waiting = [owner for owner in self.owners.values() if plain_gradient(owner.parameter) is not None]
         if self._reducer is None:

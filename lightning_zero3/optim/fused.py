@@ -48,7 +48,11 @@ class FusedStep:
         self._store, self._cache, self._routes, self._planner = accumulators.store, cache, routes, planner
         self._state = FusedState(optimizer, recipe.counts_steps)
         self._late, self._stores_state_late = LateState(self._store, accumulators, routes), stores_state_late
-        self._warned_of_differing_options = False
+        self._warned_of_differing_options, self.inherited_step = False, recipe.inherited_step
+
+    def covers(self) -> set[int]:
+        """Return the numbers of the groups that it takes."""
+        return set(self._groups())
 
     def missing_keys(self) -> dict[Chunk, set[str]]:
         """Return the state for which the chunks of the trainable parameters have no buffer yet."""

@@ -1,17 +1,20 @@
 """The optimizer classes that run fused, and how to read their parameter groups.
 
-A subclass counts if it overrides nothing that a step runs. torch has no Lion, so those of two libraries are known by
-name, for as long as their groups have no option that we do not know. DeepSpeed's classes have the groups and attributes
-of ours in `ops`, so the same functions read both.
+A subclass counts if it overrides nothing that a step runs, or only `step` itself. torch has no Lion, so those of two
+libraries are known by name, for as long as their groups have no option that we do not know. DeepSpeed's classes have
+the groups and attributes of ours in `ops`, so the same functions read both.
 """
 
+import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from types import CodeType
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_zero3 import torch_private
 from lightning_zero3.ops import optimizers, rules
 from lightning_zero3.ops.rules import Hyperparameters
 
@@ -25,22 +28,27 @@ _LION_OPTIONS = {"lr", "betas", "weight_decay", "maximize", "foreach", "differen
 class Recipe:
     read: Callable[[Any, Group], Hyperparameters | None]  # None for a group whose options no kernel covers.
     counts_steps: type | None = Tensor  # The type of the state's "step", if it has one.
+    inherited_step: CodeType | None = None  # If a subclass has a `step` of its own, which may or may not call this.
 
 
 def recipe_for(optimizer: Optimizer) -> Recipe | None:
     classes = type(optimizer).__mro__
     for depth, known in enumerate(classes):
         if recipe := _RECIPES.get(f"{known.__module__}.{known.__qualname__}"):
-            return None if any(_changes_step(subclass, known) for subclass in classes[:depth]) else recipe
+            overridden = set().union(*(_overridden(subclass, known) for subclass in classes[:depth]))
+            if overridden == {"step"} and torch_private.collects_by_group(known):
+                return replace(recipe, inherited_step=inspect.unwrap(known.step).__code__)  # type: ignore[attr-defined]
+            return None if overridden else recipe
     return None
 
 
-def _changes_step(subclass: type, known: Any) -> bool:
+def _overridden(subclass: type, known: Any) -> set[str]:
+    """Return what a subclass overrides of all that a step runs."""
     overridden = {name for name in vars(subclass) if hasattr(known, name) and not name.startswith("__")} - _BESIDE_STEP
     # At its first use torch gives each class a `step` that runs the hooks, and wraps the one that it inherits.
     if getattr(vars(subclass).get("step"), "__wrapped__", None) in (known.step, getattr(known.step, "__wrapped__", 0)):
         overridden.remove("step")
-    return bool(overridden)
+    return overridden
 
 
 def _numbers(group: Group, *names: str) -> Any:

@@ -3,12 +3,15 @@
 Its own `step` always runs, with its hooks. The fused route first takes the parameters that it can, inside the
 closure, and hides their gradients; the optimizer then finds only the others to update. That closure is put in by a
 hook of the class's `step`, so a wrapper around it may still edit the gradients or skip the update.
+
+A subclass's `step` could do anything, so it runs as an unknown optimizer's does. If it gets to the step that it
+inherits, the fused route takes over there.
 """
 
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import wraps
 from types import MethodType
 from typing import Any
@@ -23,7 +26,8 @@ from lightning_zero3.ops.master import REST_DTYPE, master_dtype
 from lightning_zero3.optim import unfused
 from lightning_zero3.optim.fused import FusedStep
 from lightning_zero3.planning.planner import FixedPlanner
-from lightning_zero3.shards.chunk import InSlot
+from lightning_zero3.planning.working_memory import WorkingMemory
+from lightning_zero3.shards.chunk import InSlot, Slot
 from lightning_zero3.storage.tiers import HOST, Role
 from lightning_zero3.tensor.sharded import Bindable, ShardedTensor, on_host, refusing_pointers, wrap
 from lightning_zero3.torch_private import compiler
@@ -37,10 +41,16 @@ optimizers_in_use: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()  #
 @compiler.never_compiled
 class OffloadOptimizer:
     def __init__(
-        self, optimizer: torch.optim.Optimizer, fused: FusedStep | None, hooks: GradientHooks, planner: FixedPlanner
+        self,
+        optimizer: torch.optim.Optimizer,
+        fused: FusedStep | None,
+        hooks: GradientHooks,
+        planner: FixedPlanner,
+        working: WorkingMemory,
     ) -> None:
         """`fused` is None for an optimizer that we do not know."""
-        self.optimizer, self._fused, self._hooks, self._planner = optimizer, fused, hooks, planner
+        self.optimizer, self._fused, self._hooks = optimizer, fused, hooks
+        self._planner, self._working = planner, working
         self._store = hooks.accumulators.store
         self._own_step_context = ExitStack()
         self._stepped_by_itself = False
@@ -55,7 +65,10 @@ class OffloadOptimizer:
         if getattr(optimizer.zero_grad, "__func__", None) is torch.optim.Optimizer.zero_grad:
             optimizer.zero_grad = self._zero_grad  # type: ignore[method-assign]
         self._step_hooks = []
-        if fused is not None:
+        self._inherited_step = fused and fused.inherited_step
+        self._fuses_at_once = fused is not None and self._inherited_step is None
+        self._taken: list[Slot] = []  # By the fused route, within an inherited step.
+        if self._fuses_at_once:
             before, after = optimizer.register_step_pre_hook, optimizer.register_step_post_hook
             self._step_hooks = [before(self._before_own_step), after(self._after_own_step)]
         self._own_load, self._serves_loading = optimizer.load_state_dict, False
@@ -65,7 +78,7 @@ class OffloadOptimizer:
     def needs(self, sums_gradients: bool) -> Counter[Role]:
         """Return the bytes that the first step will add to the optimizer's tier. Unknown optimizers may add more."""
         needs = Counter[Role]()
-        missing = self._fused.missing_keys() if self._fused else {}
+        missing = self._fused.missing_keys() if self._fused and self._fuses_at_once else {}
         for chunk in {bound.slot.chunk for bound in self._bound() if bound.parameter.requires_grad}:
             per_byte = self._store.allocator.footprint(chunk.layout, 1, Role.STATE)
             full = master_dtype(chunk.dtype).itemsize
@@ -74,6 +87,18 @@ class OffloadOptimizer:
             needs[Role.MASTERS] += per_byte * REST_DTYPE[chunk.dtype].itemsize if chunk.lacks_master else 0
             needs[Role.STATE] += per_byte * full * len(missing.get(chunk, ()))
         return needs
+
+    def describe(self) -> str:
+        """Say which route each group takes, and why."""
+        name, numbers = type(self.optimizer).__name__, set(range(len(self.optimizer.param_groups)))
+        slower = "on whole copies of its tensors, which is slower than a fused one"
+        if self._fused is None:
+            return f"lightning-zero3 has no kernel for {name}, so it takes its own step {slower}."
+        where = "" if self._fuses_at_once else " where it calls the one that it inherits"
+        told = f"lightning-zero3 fuses {name}'s step{where}."
+        if others := sorted(numbers - self._fused.covers()):
+            told += f" No kernel covers the options of groups {others}, so they take its own step {slower}."
+        return told
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As the optimizer's own, which would cast all state to its parameter's dtype and device. Collective."""
@@ -140,8 +165,11 @@ class OffloadOptimizer:
 
     def _step(self, own_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._stepped_by_itself = False
+        undo = self._inherited_step and torch_private.around_collecting(
+            self.optimizer, self._inherited_step, self._fusing
+        )
         try:
-            if self._fused is not None:
+            if self._fuses_at_once:
                 torch_private.run_step_hooks_innermost(self.optimizer, *self._step_hooks)
             elif _closure_in(args, kwargs) is None:
                 self._begin_updates()
@@ -149,7 +177,12 @@ class OffloadOptimizer:
                 self._enter_own_step()  # LBFGS reads the parameters before it calls the closure.
                 args, kwargs = self._with_updates(args, kwargs)
             result = own_step(*args, **kwargs)
+        except BaseException:
+            self._store.workspace.abandon()
+            raise
         finally:
+            if undo:
+                undo()
             self._after_own_step()
         self._hooks.assigned.hand_back()
         if self._stepped_by_itself:
@@ -179,21 +212,38 @@ class OffloadOptimizer:
             return
         lone_writes = self._store.lone_writes
         lone_writes.settle(self._hooks.collect(lone_writes.dtypes), self._weights)
-        if self._fused is not None:
+        if self._fused is not None and self._fuses_at_once:
             with torch.no_grad():
                 self._hooks.hidden.update(self._fused.step())
             took_all = len(self._hooks.hidden) == sum(len(group["params"]) for group in self.optimizer.param_groups)
             if took_all or all(parameter.grad is None for parameter in self._parameters()):
                 return
-        else:
+        elif not self._taken:  # Otherwise the fused route is expected to plan, as it did last time.
             with self._planner.step({}):
                 pass
+        self._taken = []
         self._enter_own_step()
+
+    @contextmanager
+    def _fusing(self, group: dict[str, Any]) -> Iterator[None]:
+        """Around an inherited step's look at one group, in which it must find only what the fused route has left."""
+        assert self._fused is not None
+        if group is self.optimizer.param_groups[0]:
+            self._own_step_context.close()
+            self._hooks.collect()
+            self._taken = self._fused.step()
+            self._enter_own_step()
+        self._hooks.hidden.update(self._taken)
+        try:
+            yield
+        finally:
+            self._hooks.hidden.clear()
 
     def _enter_own_step(self) -> None:
         self._stepped_by_itself = True
         unfused.shard_state(self._store, self.optimizer, self._bound())  # The user may have loaded some.
         self._own_step_context.enter_context(unfused.showing_masters(self._bound()))
+        self._own_step_context.enter_context(self._working.for_own_step())
         self._own_step_context.enter_context(unfused.sharding_new_state(self._store))
         self._own_step_context.enter_context(refusing_pointers())
         # A compiled step could not write to shards.
@@ -204,7 +254,7 @@ class OffloadOptimizer:
         self._hooks.hidden.clear()
 
     def _take_over_state(self) -> None:
-        if self._fused is not None:
+        if self._fused is not None and self._fuses_at_once:  # A subclass may mean something else by the same keys.
             self._fused.take_over_state()
         unfused.shard_state(self._store, self.optimizer, self._bound())
 

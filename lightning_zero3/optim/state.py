@@ -13,9 +13,9 @@ from torch import Tensor
 
 from lightning_zero3.model.parameter import BoundParameter
 from lightning_zero3.ops.master import master_dtype
+from lightning_zero3.shards.backings import InBuffer
 from lightning_zero3.shards.chunk import Chunk, Slot
 from lightning_zero3.shards.flat_buffer import FlatBuffer
-from lightning_zero3.shards.store import InBuffer
 from lightning_zero3.storage.tiers import Role
 from lightning_zero3.tensor.sharded import shows_source, wrap
 from lightning_zero3.tensor.source import Source

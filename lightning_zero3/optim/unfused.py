@@ -18,9 +18,10 @@ from torch import Tensor
 from lightning_zero3 import torch_private
 from lightning_zero3.model.parameter import BoundParameter, as_sharded
 from lightning_zero3.ops.master import master_dtype
+from lightning_zero3.shards.backings import InBuffer
 from lightning_zero3.shards.chunk import InSlot
 from lightning_zero3.shards.flat_buffer import PlacementGroup
-from lightning_zero3.shards.store import InBuffer, ShardStore
+from lightning_zero3.shards.store import ShardStore
 from lightning_zero3.storage.tiers import Role
 from lightning_zero3.tensor.dispatch import making_state
 from lightning_zero3.tensor.layout import Layout

@@ -1,11 +1,15 @@
 """The device memory that flat buffers leave to the cache and to data in transit: the planner's one lever on them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from lightning_zero3.gradients.hooks import GradientHooks
 from lightning_zero3.shards.cache import DeviceCache
 from lightning_zero3.storage.tiers import Ledger, Tier
 from lightning_zero3.storage.tile_streamer import TileStreamer
 
 MOST_TRANSIT_BYTES = 2 * 10**9
+_WORKSPACE_SHARE = 0.75
 
 
 class WorkingMemory:
@@ -13,11 +17,13 @@ class WorkingMemory:
         """`streamer` is None if it takes no memory of a device."""
         self._ledger, self.cache, self.accumulators, self._streamer = ledger, cache, hooks.accumulators, streamer
         self._local_sums, self.limit_bytes = hooks.local, 0
+        self._workspace, self._lent_bytes = hooks.accumulators.store.workspace, 0
 
     @property
     def nbytes(self) -> int:
         gradient_bytes = self.accumulators.transit_bytes + self._local_sums.nbytes
-        return self.cache.nbytes + gradient_bytes + (self._streamer.nbytes if self._streamer else 0)
+        copy_bytes = self.cache.nbytes + self._workspace.nbytes
+        return copy_bytes + gradient_bytes + (self._streamer.nbytes if self._streamer else 0)
 
     def share_out(self, limit_bytes: int | None = None) -> None:
         """Divide a new limit, or else the last one, among its users. It shrinks to what the device's budget leaves."""
@@ -28,14 +34,29 @@ class WorkingMemory:
         if self._streamer is not None:
             self._streamer.limit_bytes = TileStreamer.share_of(nbytes)
             self.cache.limit_bytes -= self._streamer.limit_bytes
+        self.cache.limit_bytes = max(0, self.cache.limit_bytes - self._lent_bytes)
         self.cache.shrink(self.cache.limit_bytes)
         self._local_sums.limit_bytes = self.cache.limit_bytes
         if self._local_sums.nbytes and self._local_sums.nbytes + self.cache.nbytes > self.cache.limit_bytes:
             self._local_sums.offload()
 
+    @contextmanager
+    def for_own_step(self) -> Iterator[None]:
+        """Open the workspace, with most of the cache's room. Collective."""
+        try:
+            self._lent_bytes = int(self.cache.limit_bytes * _WORKSPACE_SHARE)
+            self.share_out()
+            self._workspace.open(self._lent_bytes)
+            yield
+            self._workspace.close()
+        finally:
+            self._lent_bytes = 0
+            self.share_out()
+
     def release(self) -> None:
-        """Free the cached weights, the local sums and the streamer's buffers."""
+        """Free the cached weights and other copies, the local sums and the streamer's buffers."""
         self.cache.shrink(0)
+        self._workspace.release()
         self._local_sums.offload()
         if self._streamer is not None:
             self._streamer.release()

@@ -44,6 +44,8 @@ class CheckpointFiles:
         if os.path.basename(path).startswith(_FINDERS_FILES):
             self._finders_path = str(path)
         self.finish_saving()
+        if self._engine.run is not None:  # A hook of an optimizer's step may save.
+            self._engine.run.store.workspace.close()
         plugin, is_first = self._strategy.checkpoint_io, self._strategy.is_global_zero
         if self._is_stock:
             if storage_options is not None:

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from lightning_zero3.ops.master import REST_DTYPE, Master, encode, master_dtype
+from lightning_zero3.shards.backings import InStore
 from lightning_zero3.shards.cache import DeviceCache
 from lightning_zero3.shards.flat_buffer import FlatBuffer, PlacementGroup
-from lightning_zero3.shards.store import InStore, ShardStore
+from lightning_zero3.shards.store import ShardStore
 from lightning_zero3.storage.staging import copy, write_shards
 from lightning_zero3.storage.tiers import Role, Tier
 from lightning_zero3.tensor.layout import Layout, Span
@@ -108,6 +109,15 @@ class InSlot(InStore):
 
     def __init__(self, slot: Slot, cache: DeviceCache) -> None:
         self.slot, self.store, self._cache = slot, slot.chunk.store, cache
+        self.name, self.numel = slot.name, slot.span.numel
+
+    @property
+    def key(self) -> Slot:
+        return self.slot
+
+    @property
+    def working_dtype(self) -> torch.dtype:
+        return master_dtype(self.slot.chunk.dtype)
 
     @property
     def copies_lazily(self) -> bool:  # type: ignore[override]
@@ -123,7 +133,7 @@ class InSlot(InStore):
         """What this rank alone has written. See Note [Lone writes]."""
         return self.store.lone_writes.copies.get(self.slot.number)
 
-    def read(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+    def fetch(self, dtype: torch.dtype, device: torch.device) -> Tensor:
         chunk, span = self.slot.chunk, self.slot.span
         self.store.reader.check_process(self.slot.name)
         if (own := self.own_copy) is not None:
@@ -145,19 +155,15 @@ class InSlot(InStore):
         store.reader.wait(weight)
         return weight.view(self.slot.span)
 
-    def write(self, values: Tensor) -> bool:
+    def store_alone(self, values: Tensor) -> None:
         store = self.store
-        if store.closed:
-            return False
         if store.world.size == 1:
-            self.write_together(values, are_agreed=False)
+            self.store_together(values, are_agreed=False)
         else:
             store.streams.drain("a write")
             store.lone_writes.write(self, self.slot.number, self.slot.name, values)
-        return True
 
-    def write_together(self, values: Tensor, are_agreed: bool) -> None:
-        """Collective."""
+    def store_together(self, values: Tensor, are_agreed: bool) -> None:
         chunk = self.slot.chunk
         if values.dtype != chunk.dtype:
             chunk.keep_master()

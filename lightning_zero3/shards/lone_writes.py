@@ -20,8 +20,8 @@ from lightning_zero3.storage.tiers import HOST, Ledger, Tier
 
 
 class Weight(Protocol):
-    def read(self, dtype: torch.dtype, device: torch.device) -> Tensor: ...
-    def write_together(self, values: Tensor, are_agreed: bool) -> None: ...
+    def fetch(self, dtype: torch.dtype, device: torch.device) -> Tensor: ...
+    def store_together(self, values: Tensor, are_agreed: bool) -> None: ...
 
 
 class _Offer(NamedTuple):
@@ -48,8 +48,8 @@ class LoneWrites:
             )
         self._drop(number)
         if offers is not None:
-            weight.write_together(values, are_agreed=len({offer.write for offer in offers}) == 1)
-        elif fingerprint(weight.read(values.dtype, HOST)) != own.write[1]:
+            weight.store_together(values, are_agreed=len({offer.write for offer in offers}) == 1)
+        elif fingerprint(weight.fetch(values.dtype, HOST)) != own.write[1]:
             self.copies[number], self._fingerprints[number] = values.to(HOST, copy=True), own.write[1]
 
     @property
@@ -61,9 +61,9 @@ class LoneWrites:
         dtypes = {number: dtype for theirs in reversed(everyones) for number, dtype in theirs.items()}
         weights = find() if dtypes else {}
         for number in sorted(dtypes.keys() & weights.keys()):
-            values = weights[number].read(dtypes[number], HOST)
+            values = weights[number].fetch(dtypes[number], HOST)
             self._drop(number)
-            weights[number].write_together(values, are_agreed=False)
+            weights[number].store_together(values, are_agreed=False)
 
     def _meet(self, what: str, own: _Offer, has_room: bool) -> list[_Offer] | None:
         """Return all ranks' offers if they are for this weight, or None if this rank is to go ahead alone."""

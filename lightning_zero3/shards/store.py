@@ -1,7 +1,8 @@
 """Makes flat buffers, moves them between tiers and orders the writes to them."""
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -20,6 +21,7 @@ from lightning_zero3.shards.lone_writes import LoneWrites
 from lightning_zero3.shards.placement import Placement
 from lightning_zero3.shards.reader import ShardReader
 from lightning_zero3.shards.update_queue import UpdateQueue
+from lightning_zero3.shards.workspace import Workspace
 from lightning_zero3.storage import machine
 from lightning_zero3.storage.staging import write_shards
 from lightning_zero3.storage.streams import Streams
@@ -27,7 +29,6 @@ from lightning_zero3.storage.tiers import HOST, Role, Tier
 from lightning_zero3.storage.waits import Cause
 from lightning_zero3.storage.worker import use_own_stream
 from lightning_zero3.tensor.layout import Layout, Span
-from lightning_zero3.tensor.source import Backing
 
 _HOST_MARGIN_BYTES = 1 << 30  # Teardown leaves state on the device rather than take the last of the host.
 
@@ -53,6 +54,8 @@ class ShardStore:
         self.transport = Transport(world, self.streams)
         self.reader = ShardReader(world, self.updates, self.streams, self.transport)
         self.lone_writes = LoneWrites(world, self.allocator.ledger)
+        self.workspace = Workspace(world, self.streams, self._writing_in_one_job)
+        self._put_off: list[tuple[Callable[[], object], list[FlatBuffer]]] | None = None
         world.enter(device)
         if world.size > 1:
             world.channel.start_read_server(partial(use_own_stream, device))
@@ -203,7 +206,22 @@ class ShardStore:
             shards = [buffer.shard[in_shard.slice] for buffer in buffers]
             write_shards(shards, values[in_span.slice], assign)
 
-        self.submit_and_wait(job, buffers, span, name)  # So that `values` is the caller's again.
+        if self._put_off is not None:
+            self._put_off.append((job, buffers))
+        else:
+            self.submit_and_wait(job, buffers, span, name)  # So that `values` is the caller's again.
+
+    @contextmanager
+    def _writing_in_one_job(self) -> Iterator[None]:
+        writes = self._put_off = []
+        try:
+            yield
+        finally:
+            self._put_off = None
+        if written := list(dict.fromkeys(buffer for _, buffers in writes for buffer in buffers)):
+            longest = max((buffer.layout.whole for buffer in written), key=lambda span: span.numel)
+            self.streams.drain("a write")
+            self.submit_and_wait(lambda: [job() for job, _ in writes], written, longest, "the optimizer's tensors")
 
     def _agree_on(self, values: Tensor, name: str) -> Tensor:
         what = f"a write to {name} ({len(values)} elements)"
@@ -267,34 +285,3 @@ class ShardStore:
             self._replicate(buffer, buffer.layout.whole)
         self.world.exchange(what)
         return True
-
-
-class InStore(Backing):
-    """Values of which each rank has a shard, so that every rank must make each write."""
-
-    store: ShardStore
-
-    @property
-    def outlives_its_run(self) -> bool:
-        return self.store.closed
-
-    def await_all_ranks(self, what: str) -> None:
-        if not self.store.closed:
-            self.store.world.exchange(what)
-
-
-class InBuffer(InStore):
-    """A span of one flat buffer: optimizer state."""
-
-    is_optimizer_state = True
-
-    def __init__(self, name: str, store: ShardStore, buffer: FlatBuffer, span: Span) -> None:
-        self.name, self.store, self.buffer, self.span, self.dtype = name, store, buffer, span, buffer.dtype
-
-    def read(self, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return self.store.reader.fetch(self.buffer, self.span, device).wait().to(dtype)
-
-    def write(self, values: Tensor) -> bool:
-        if not self.store.closed:
-            self.store.write(self.name, [self.buffer], self.span, values)
-        return not self.store.closed

@@ -94,7 +94,11 @@ def _write(
     dtype_of = _dtypes_beside_state(list(given.values()), given.get(written[0]) if written else None)
     for target in targets:
         source, dtype = target.zero3_source, dtype_of(target)
-        if _name(operator) in _OVERWRITES and is_whole(target) and not any(arg is target for arg in args[1:]):
+        overwrites = _name(operator) in _OVERWRITES and is_whole(target) and not any(a is target for a in args[1:])
+        if (values := source.backing.in_place(dtype, target.device)) is not None:
+            source.release_copies()
+            copies[source] = values
+        elif overwrites:
             copies[source] = torch.empty(source.numel, dtype=dtype, device=target.device)
         elif source not in copies:
             copies[source] = source.backing.read(dtype, target.device).clone()

@@ -35,6 +35,10 @@ class Backing(ABC):
         """Store flat values, or return False if this backing does not take writes."""
         return False
 
+    def in_place(self, dtype: torch.dtype, device: torch.device) -> Tensor | None:
+        """Return flat values that an operator may change and then pass to `write`, if that saves a copy."""
+        return None
+
     def own_memory(self, dtype: torch.dtype, device: torch.device) -> Tensor | None:
         """Return the flat values where they live, if they are whole there and a pointer may lead to them."""
         return None

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
+from types import CodeType
 from typing import Any, TypeVar
 
 import torch
@@ -88,10 +89,30 @@ def run_step_hooks_innermost(optimizer: Any, before: RemovableHandle, after: Rem
     optimizer._optimizer_step_post_hooks.move_to_end(after.id, last=False)
 
 
+def collects_by_group(cls: type) -> bool:
+    """Whether `around_collecting` works on optimizers of this class."""
+    return cls.__module__.startswith("torch.optim.") and hasattr(cls, "_init_group")
+
+
+def around_collecting(
+    optimizer: Any, step: CodeType, around: Callable[[dict[str, Any]], AbstractContextManager[None]]
+) -> Callable[[], object]:
+    """Enter `around(group)` while `step`, one of torch's, looks up a group's gradients. Returns an undo function."""
+    collect = optimizer._init_group
+
+    def surrounded(group: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        with around(group) if sys._getframe(1).f_code is step else nullcontext():
+            return collect(group, *args, **kwargs)
+
+    optimizer._init_group = surrounded
+    return lambda: vars(optimizer).pop("_init_group", None)
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+@cache
 def argument_names(operator: Operator) -> list[str]:
     return [argument.name for argument in operator._schema.arguments]
 

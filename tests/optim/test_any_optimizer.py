@@ -8,15 +8,19 @@ import pytest
 import torch
 from torch import optim
 
+from lightning_zero3.optim.fused import FusedStep
 from lightning_zero3.optim.known import recipe_for
 from lightning_zero3.tensor.sharded import ShardedTensor
 from tests.support.optimizers import Optimized, fit_quietly
 from tests.support.oracle import (
     CROWDED,
+    DDP,
     ON_DEVICE,
     Program,
     assert_matches_ddp,
+    assert_same,
     make_trainer,
+    observe,
     see,
 )
 
@@ -72,14 +76,91 @@ def test_hooks_that_run_twice_make_one_update(ranks):
 
 
 def test_a_subclass_is_fused_unless_it_changes_the_step():
-    def is_fused(**members):
+    def recipe(**members):
         subclass = type("Leaf", (type("Middle", (optim.AdamW,), members),), {})
-        return recipe_for(subclass([torch.zeros(1)])) is not None
+        return recipe_for(subclass([torch.zeros(1)]))
 
-    assert is_fused() and is_fused(describe=lambda self: "", state_dict=lambda self: {})
-    assert not is_fused(step=lambda self, closure=None: None)
-    assert not is_fused(_init_group=lambda *_: False)
-    assert not is_fused(step=wraps(lambda: None)(lambda self: None))
+    for fused in recipe(), recipe(describe=lambda self: "", state_dict=lambda self: {}):
+        assert fused.inherited_step is None
+    assert recipe(step=lambda self, closure=None: None).inherited_step
+    assert recipe(step=wraps(lambda: None)(lambda self: None)).inherited_step
+    assert recipe(_init_group=lambda *_: False) is None
+
+
+class CallsTheInheritedStep(optim.AdamW):
+    """It edits before and after, and every third time does not call."""
+
+    calls = 0
+
+    def step(self, closure):
+        loss, (first, *_) = closure(), self.param_groups[0]["params"]
+        self.calls += 1
+        with torch.no_grad():
+            first.grad.add_(first, alpha=0.1)
+            if self.calls % 3:
+                super().step()
+                self.state[first]["exp_avg"].mul_(0.9)
+            first.sub_(first.grad, alpha=0.01)
+        return loss
+
+
+class PassesItsClosureOn(optim.SGD):
+    def step(self, closure):
+        return optim.SGD.step(self, closure)
+
+
+class BorrowsOnlyAHelper(optim.AdamW):
+    def step(self, closure):
+        loss, parameters, gradients = closure(), [], []
+        with torch.no_grad():
+            for group in self.param_groups:
+                self._init_group(group, parameters, gradients, [], [], [], [])
+            for parameter, gradient in zip(parameters, gradients, strict=True):
+                parameter.sub_(gradient, alpha=0.1)
+        return loss
+
+
+def _two_groups(cls, parameters):
+    first, *others = parameters
+    return cls(
+        [{"params": others}, {"params": [first], "amsgrad": True}],
+        lr=0.02,
+        **({} if cls is PassesItsClosureOn else {"eps": 1e-2}),
+    )
+
+
+def _seen_and_fused_steps(cls, options):
+    with patch.object(FusedStep, "step", autospec=True, side_effect=FusedStep.step) as step:
+        return observe(partial(fit_quietly, partial(_two_groups, cls)), options, **SHORT), step.call_count
+
+
+@pytest.mark.parametrize(
+    ("cls", "fused"), [(CallsTheInheritedStep, 4), (PassesItsClosureOn, 5), (BorrowsOnlyAHelper, 0)]
+)
+@pytest.mark.parametrize(("size", "options"), [(1, ON_DEVICE), (2, {})])
+def test_a_subclass_is_fused_where_it_calls_the_inherited_step(ranks, size, options, cls, fused):
+    seen, counts = zip(*ranks(size).run(_seen_and_fused_steps, cls, options), strict=True)
+    assert_same([wanted for wanted, _ in ranks(size).run(_seen_and_fused_steps, cls, DDP)], seen)
+    assert counts == (fused,) * size
+
+
+def _told(make):
+    with patch("lightning_zero3.plugins.strategy.rank_zero_info") as tell:
+        observe(partial(fit_quietly, make), {}, max_steps=2, limit_val_batches=0)
+    return [text for (text,), _ in tell.call_args_list if "step" in text]
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (ADAMW, "fuses AdamW's step."),
+        (optim.NAdam, "no kernel for NAdam"),
+        (partial(_two_groups, CallsTheInheritedStep), "inherits. No kernel covers the options of groups [1]"),
+    ],
+)
+def test_the_log_says_once_which_route_is_taken(ranks, make, words):
+    ((text,),) = ranks(1).run(_told, make)
+    assert words in text
 
 
 class Momentum(optim.Optimizer):

@@ -54,6 +54,10 @@ class RestlessCard(Card):
         """Seeded at first use, since the card may be made before it is sent to the ranks."""
         return random.Random(int(os.environ.get("RANK", 0)))
 
+    def take(self, nbytes):
+        self.taken = min(self.taken, self.capacity - nbytes)  # The others leave what it would need under any strategy.
+        super().take(nbytes)
+
     def read(self):
         if self.planner is None:
             return super().read()

@@ -78,7 +78,7 @@ def observe_on_card(program, options, card, **settings):
     with planning_on(card), patch.object(strategy, "rank_zero_info", told.append):
         seen = observe(program.main, options, **settings)
     assert not torch._C._len_torch_dispatch_stack()
-    return seen, list(_usages), told, card.failures
+    return seen, list(_usages), [text for text in told if "'s plan" in text], card.failures
 
 
 def run(pool, program, capacity, options=(), card=Card, tolerance=1e-5, **settings):

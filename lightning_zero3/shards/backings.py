@@ -1,0 +1,110 @@
+"""What a sharded tensor's values are read from and written to, if they are in a run's flat buffers."""
+
+from abc import abstractmethod
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+
+from lightning_zero3 import torch_private
+from lightning_zero3.shards.flat_buffer import FlatBuffer
+from lightning_zero3.shards.store import ShardStore
+from lightning_zero3.tensor.layout import Span
+from lightning_zero3.tensor.source import Backing
+
+
+class InStore(Backing):
+    """Values of which each rank has a shard. During an optimizer's own step they pass through the workspace."""
+
+    name: str
+    numel: int
+    store: ShardStore
+
+    @property
+    @abstractmethod
+    def key(self) -> Hashable:
+        """Equal for backings of the same values."""
+
+    @property
+    def working_dtype(self) -> torch.dtype:
+        """That of its copy in the workspace."""
+        return self.dtype
+
+    @property
+    def outlives_its_run(self) -> bool:
+        return self.store.closed
+
+    @abstractmethod
+    def fetch(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """As `read`, from the shards."""
+
+    @abstractmethod
+    def store_together(self, values: Tensor, are_agreed: bool) -> None:
+        """Write to the shards. See `ShardStore.write`. Collective."""
+
+    def store_alone(self, values: Tensor) -> None:
+        """Write to the shards, without knowing whether the other ranks are about to."""
+        self.store_together(values, are_agreed=False)
+
+    def read(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        workspace = self.store.workspace
+        if not workspace.is_open:
+            return self.fetch(dtype, device)
+        if (values := workspace.written(self.key)) is not None:
+            return values.to(device, dtype)
+        if (dtype, device) == (self.working_dtype, self.store.device):
+            return workspace.read(self.key, lambda: self.fetch(dtype, device))
+        return self.fetch(dtype, device)
+
+    def in_place(self, dtype: torch.dtype, device: torch.device) -> Tensor | None:
+        workspace = self.store.workspace
+        if not workspace.is_open or (dtype, device) != (self.working_dtype, self.store.device):
+            return None
+        if (values := workspace.written(self.key)) is None and workspace.has_room(self.numel * dtype.itemsize):
+            values = self.read(dtype, device)
+            workspace.keep(self, values := values if torch_private.has_memory_to_itself(values) else values.clone())
+        return values
+
+    def write(self, values: Tensor) -> bool:
+        if self.store.closed:
+            return False
+        if not (workspace := self.store.workspace).is_open:
+            self.store_alone(values)
+            return True
+        kept = workspace.written(self.key)
+        if kept is None and values.dtype == self.working_dtype and workspace.has_room(values.nbytes):
+            workspace.keep(self, values.to(self.store.device, copy=True))
+        elif kept is None:
+            workspace.forget(self.key)
+            self.store_alone(values)
+        elif kept.dtype != values.dtype:  # As `Master.assign`: what a narrower write leaves alone keeps its precision.
+            values = values.to(kept.device)
+            kept.copy_(torch.where(kept.to(values.dtype) == values, kept, values))
+        elif kept is not values:
+            kept.copy_(values)
+        workspace.store_if_crowded()
+        return True
+
+    def await_all_ranks(self, what: str) -> None:
+        if not self.store.closed:
+            self.store.world.exchange(what)
+
+
+class InBuffer(InStore):
+    """A span of one flat buffer: optimizer state."""
+
+    is_optimizer_state = True
+
+    def __init__(self, name: str, store: ShardStore, buffer: FlatBuffer, span: Span) -> None:
+        self.name, self.store, self.buffer, self.span = name, store, buffer, span
+        self.dtype, self.numel = buffer.dtype, span.numel
+
+    @property
+    def key(self) -> Hashable:
+        return self.buffer, self.span
+
+    def fetch(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return self.store.reader.fetch(self.buffer, self.span, device).wait().to(dtype)
+
+    def store_together(self, values: Tensor, are_agreed: bool) -> None:
+        self.store.write(self.name, [self.buffer], self.span, values, are_agreed=are_agreed)
