@@ -55,8 +55,10 @@ T* at(uintptr_t address) {
 
 using Addresses = std::array<uintptr_t, 2 + kMostStates>;  // Of the weight, the rest of the master, and the state.
 using Numbers = std::array<float, 4 + kMostConstants>;      // As `Step.numbers` in ops/rules.py.
-// The tensors, whether to store the state, the weight's dtype, the gradient and its dtype, the length, and the step.
-using Update = std::tuple<Addresses, bool, Dtype, uintptr_t, Dtype, int64_t, Rule, Numbers>;
+using Formats = std::array<Format, kMostStates>;
+// The tensors, the state's formats and whether to store it, the weight's dtype, the gradient and its dtype, the
+// length, and the step with its seed.
+using Update = std::tuple<Addresses, Formats, bool, Dtype, uintptr_t, Dtype, int64_t, Rule, Numbers, int32_t>;
 
 class Runner {
  public:
@@ -71,15 +73,15 @@ class Runner {
   void update(const std::vector<Update>& updates) {
     std::vector<UpdateArgs> args;
     std::vector<std::tuple<size_t, int64_t, int64_t>> blocks;
-    for (const auto& [a, stores_state, weight_dtype, grad, grad_dtype, numel, rule, n] : updates) {
+    for (const auto& [a, formats, stores_state, weight_dtype, grad, grad_dtype, numel, rule, n, seed] : updates) {
       for (int64_t begin = 0; begin < numel; begin += kBlockNumel) {
         blocks.emplace_back(args.size(), begin, std::min(numel, begin + kBlockNumel));
       }
       args.push_back({{at<void>(a[0]), at<void>(a[1]), weight_dtype},
-                      {at<float>(a[2]), at<float>(a[3]), at<float>(a[4])},
+                      {{{at<void>(a[2]), formats[0]}, {at<void>(a[3]), formats[1]}, {at<void>(a[4]), formats[2]}}},
                       stores_state,
                       {at<void>(grad), grad_dtype},
-                      {rule, n[0], n[1], n[2], n[3], {n[4], n[5], n[6], n[7], n[8], n[9]}}});
+                      {rule, n[0], n[1], n[2], n[3], {n[4], n[5], n[6], n[7], n[8], n[9]}, seed}});
     }
     pool_->run(blocks.size(), [&](int64_t block) {
       const auto [update, begin, end] = blocks[block];
@@ -141,6 +143,11 @@ PYBIND11_MODULE(_native, module) {
       .value("float32", Dtype::kFloat32)
       .value("bfloat16", Dtype::kBFloat16)
       .value("float16", Dtype::kFloat16);
+  py::enum_<Format>(module, "Format")
+      .value("float32", Format::kFloat32)
+      .value("bfloat16", Format::kBFloat16)
+      .value("int8", Format::kInt8)
+      .value("uint8", Format::kUInt8);
   py::enum_<Rule>(module, "Rule")
       .value("adam", Rule::kAdam)
       .value("sgd", Rule::kSgd)

@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "compact.h"
 #include "lanes.h"
 #include "rules.h"
 
@@ -101,14 +102,15 @@ void update_loop(const UpdateArgs args, int64_t begin, int64_t end) {
     typename Lanes::Floats state[kMostStates]{};
 #pragma GCC unroll 3
     for (int k = 0; k < kMostStates; ++k) {
-      if (args.state[k] == nullptr) continue;
-      if constexpr (Lanes::kWidth > 1) prefetch<Dtype::kFloat32>(args.state[k], i);
-      state[k] = Lanes::load(args.state[k] + i);
+      if (args.state[k].data == nullptr) continue;
+      if constexpr (Lanes::kWidth > 1) prefetch<Dtype::kFloat32>(args.state[k].data, i);
+      state[k] = Lanes::load(static_cast<float*>(args.state[k].data) + i);
     }
     const auto change = Rules<Lanes>::template apply<kRule>(grad, state, step.constants);
 #pragma GCC unroll 3
     for (int k = 0; k < kMostStates; ++k) {
-      if (args.stores_state && args.state[k] != nullptr) Lanes::store(args.state[k] + i, state[k]);
+      float* const stored = static_cast<float*>(args.state[k].data);
+      if (args.stores_state && stored != nullptr) Lanes::store(stored + i, state[k]);
     }
     if (has_master) store_master<Lanes, kWeight>(args.master, i, weight * step.shrink - change);
   }
@@ -143,8 +145,7 @@ double accumulate_loop(const AccumulateArgs args, int64_t begin, int64_t end) {
 
 int64_t tail_of(int64_t begin, int64_t end) { return end - (end - begin) % Wide::kWidth; }
 
-void update(const UpdateArgs& args, int64_t begin, int64_t end) {
-  [[maybe_unused]] const FlushSubnormals flush;
+void update_in_fp32(const UpdateArgs& args, int64_t begin, int64_t end) {
   with_rule(args.step.rule, [&](auto rule) {
     with_dtype(args.master.dtype, [&](auto weight) {
       with_dtype(args.grad.dtype, [&](auto grad) {
@@ -155,6 +156,41 @@ void update(const UpdateArgs& args, int64_t begin, int64_t end) {
       });
     });
   });
+}
+
+template <class T>
+T* advanced(T* data, int64_t nbytes) {
+  return data == nullptr ? nullptr : reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(data) + nbytes);
+}
+
+// Decodes a run of the state into the L1 cache, updates that, and encodes it again.
+void update_compact(const UpdateArgs& args, int64_t begin, int64_t end) {
+  constexpr int kRun = 8 * kStateBlock;
+  const int32_t seed = args.step.seed;
+  const CompactState compact[kMostStates]{{args.state[0], seed, 0}, {args.state[1], seed, 1}, {args.state[2], seed, 2}};
+  const auto item_bytes = [](Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; };
+  alignas(64) float values[kMostStates][kRun];
+  for (int64_t first = begin; first < end; first += kRun) {
+    const int numel = end - first < kRun ? end - first : kRun;
+    UpdateArgs run = args;
+    run.master.weight = advanced(args.master.weight, first * item_bytes(args.master.dtype));
+    run.master.rest = advanced(args.master.rest, first * (args.master.dtype == Dtype::kFloat16 ? 4 : 2));
+    run.grad.data = advanced(args.grad.data, first * item_bytes(args.grad.dtype));
+    for (int k = 0; k < kMostStates; ++k) {
+      if (args.state[k].data == nullptr) continue;
+      compact[k].decode(first, numel, values[k]);
+      run.state[k] = {values[k], Format::kFloat32};
+    }
+    update_in_fp32(run, 0, numel);
+    for (int k = 0; k < kMostStates; ++k) {
+      if (args.stores_state && args.state[k].data != nullptr) compact[k].encode(first, numel, values[k]);
+    }
+  }
+}
+
+void update(const UpdateArgs& args, int64_t begin, int64_t end) {
+  [[maybe_unused]] const FlushSubnormals flush;
+  (args.state[0].format == Format::kFloat32 ? update_in_fp32 : update_compact)(args, begin, end);
 }
 
 template <Dtype kTotal>

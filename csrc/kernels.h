@@ -21,6 +21,13 @@ struct Master {
   Dtype dtype;
 };
 
+enum class Format { kFloat32, kBFloat16, kInt8, kUInt8 };
+
+struct State {
+  void* data;  // Null for what the optimizer does not keep.
+  Format format;
+};
+
 constexpr int kMostStates = 3, kMostConstants = 6;
 
 enum class Rule { kAdam, kSgd, kAdagrad, kRmsProp, kLion };
@@ -30,11 +37,12 @@ struct Step {
   Rule rule;
   float grad_scale, grad_bound, l2, shrink;
   std::array<float, kMostConstants> constants;
+  int32_t seed;
 };
 
 struct UpdateArgs {
-  Master master;                          // Null if only the state is advanced.
-  std::array<float*, kMostStates> state;  // Null for what the optimizer does not keep.
+  Master master;                         // Null if only the state is advanced.
+  std::array<State, kMostStates> state;  // All fp32, or all compact.
   bool stores_state;
   Input grad;
   Step step;

@@ -18,7 +18,7 @@ from lightning_zero3 import torch_private
 from lightning_zero3.checkpoint.nesting import map_tensors
 from lightning_zero3.checkpoint.writer import records
 from lightning_zero3.ops.master import Master
-from lightning_zero3.shards.backings import InBuffer
+from lightning_zero3.shards.backings import InBuffer, InCompactBuffer
 from lightning_zero3.shards.chunk import InSlot
 from lightning_zero3.shards.flat_buffer import FlatBuffer
 from lightning_zero3.shards.store import ShardStore
@@ -135,14 +135,15 @@ def _parts_of(storage: _Storage) -> list[Tensor]:
     """Return a storage's flat values, or the two parts of a master: in place if this rank has them in memory."""
     if not isinstance(storage, _ShardedStorage):
         return [torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)]
-    if found := buffers_of(storage.source.backing, storage.dtype):
+    backing = storage.source.backing
+    if (found := buffers_of(backing, storage.dtype)) and not isinstance(backing, InCompactBuffer):
         buffers, span, store = found
         for buffer in buffers:
             store.reader.wait(buffer)
         parts = [buffer.whole[span.slice] for buffer in buffers if isinstance(buffer.whole, Tensor)]
         if len(parts) == len(buffers):
             return parts
-    return [storage.source.backing.read(storage.dtype, HOST)]
+    return [backing.read(storage.dtype, HOST)]
 
 
 def _on_host(tile: Tensor) -> Tensor:

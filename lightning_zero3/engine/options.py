@@ -26,6 +26,7 @@ _SYNONYMS = {  # For hints alone: the nearest spelling of "gpu" is "cpu", which 
     **dict.fromkeys(("disk", "ssd"), "nvme"),
     **dict.fromkeys(("fp32", "float32"), "auto"),
     "bf16": "bfloat16",
+    **dict.fromkeys(("8bit", "8-bit", "uint8", "fp8"), "int8"),
 }
 _GRADIENT_DTYPES = {"auto": None, "bfloat16": torch.bfloat16}
 _SWITCH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
@@ -50,6 +51,7 @@ def read_options(
     fetch: object,
     update_route: object,
     gradient_dtype: object = "auto",
+    state_dtype: object = "auto",
 ) -> Options:
     options = Options(
         weights=read_choice("offload_parameters", offload_parameters, _TIERS),
@@ -61,6 +63,7 @@ def read_options(
         route=read_choice("update_route", update_route, {route.value: route for route in Route}),
         folders=() if nvme_path is None else _folders("nvme_path", nvme_path),
         gradient_dtype=read_choice("gradient_dtype", gradient_dtype, _GRADIENT_DTYPES),
+        state_dtype=read_choice("state_dtype", state_dtype, _GRADIENT_DTYPES | {"int8": torch.int8}),
     )
     if options.chunk_bytes == 0:
         raise ValueError(f'`chunk_size` must be positive, such as "32MB", but is {chunk_size!r}.')

@@ -1,5 +1,6 @@
 """Builds the parts of one run, hands each the few that it uses, and closes them in order."""
 
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -44,7 +45,7 @@ class Run:
         tell: Callable[[str], None],
     ) -> None:
         """Nothing is sharded yet. `tell` gets what the user should read. Collective."""
-        self._tell, self._told = tell, set[str]()
+        self._tell, self._told, self._state_dtype = tell, set[str](), options.state_dtype
         if world.rank == 0:
             torch_private.warn_if_untested()
         placement = place(options, world, device, sum(map(own_host_bytes, module.parameters())))
@@ -84,11 +85,13 @@ class Run:
         fused = None
         if recipe := recipe_for(optimizer):
             parts = self._accumulators, self.cache, self._routes, self._planner
-            fused = FusedStep(optimizer, recipe, *parts, self._stores_state_late)
+            fused = FusedStep(optimizer, recipe, *parts, self._stores_state_late, self._state_dtype)
         offloaded = OffloadOptimizer(optimizer, fused, self.hooks, self._planner, self._working)
         if (description := offloaded.describe()) not in self._told:
             self._told.add(description)
             self._tell(description)
+            if self._state_dtype is not None and not offloaded.is_all_fused:
+                warnings.warn(f"`state_dtype` has no effect on an optimizer's own step. {description}", stacklevel=1)
         return offloaded
 
     def stop_planning(self) -> None:

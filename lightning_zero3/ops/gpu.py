@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lightning_zero3.ops.gpu_compact import load_state, store_state
 from lightning_zero3.ops.master import Master
 from lightning_zero3.ops.rules import MOST_STATES, Step
 
@@ -23,7 +24,7 @@ def update(master: Master, grad: Tensor, state: Sequence[Tensor | None], step: S
     if numel := grad.numel():
         tensors = weight, weight if rest is None else rest, grad, *state, *[None] * (MOST_STATES - len(state))
         launch = _update[(triton.cdiv(numel, _BLOCK_NUMEL),)]
-        launch(*tensors, numel, *step.numbers, step.rule, split, copy, _BLOCK_NUMEL, enable_fp_fusion=False)
+        launch(*tensors, numel, *step.numbers, step.seed, step.rule, split, copy, _BLOCK_NUMEL, enable_fp_fusion=False)
 
 
 def accumulate(total: Tensor, value: Tensor, scale: float, overwrite: bool) -> Tensor:
@@ -35,7 +36,7 @@ def accumulate(total: Tensor, value: Tensor, scale: float, overwrite: bool) -> T
     return torch.linalg.vector_norm(norms)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["seed"])
 def _update(
     weight_ptr,
     rest_ptr,
@@ -54,6 +55,7 @@ def _update(
     c3,
     c4,
     c5,
+    seed,
     RULE: tl.constexpr,
     SPLIT: tl.constexpr,
     COPY: tl.constexpr,
@@ -77,9 +79,9 @@ def _update(
         grad += weight * l2
 
     absent = tl.zeros_like(grad)
-    first = absent if first_ptr is None else tl.load(first_ptr + at, inside)
-    second = absent if second_ptr is None else tl.load(second_ptr + at, inside)
-    third = absent if third_ptr is None else tl.load(third_ptr + at, inside)
+    first = absent if first_ptr is None else load_state(first_ptr + at, inside, BLOCK)
+    second = absent if second_ptr is None else load_state(second_ptr + at, inside, BLOCK)
+    third = absent if third_ptr is None else load_state(third_ptr + at, inside, BLOCK)
     if RULE == "adam":
         change, first, second = _adam(grad, first, second, c0, c1, c2, c3, c4, c5)
     elif RULE == "sgd":
@@ -91,11 +93,11 @@ def _update(
     elif RULE == "lion":
         change, first = _lion(grad, first, c0, c1, c2, c3, c4, c5)
     if first_ptr is not None:
-        tl.store(first_ptr + at, first, inside)
+        store_state(first_ptr + at, first, inside, seed, 0, BLOCK)
     if second_ptr is not None:
-        tl.store(second_ptr + at, second, inside)
+        store_state(second_ptr + at, second, inside, seed, 1, BLOCK)
     if third_ptr is not None:
-        tl.store(third_ptr + at, third, inside)
+        store_state(third_ptr + at, third, inside, seed, 2, BLOCK)
 
     weight = weight * shrink - change
     if SPLIT:

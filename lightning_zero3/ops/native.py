@@ -8,6 +8,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from lightning_zero3.ops.compact import BLOCK_NUMEL
 from lightning_zero3.ops.master import REST_DTYPE, Master
 from lightning_zero3.ops.rules import MOST_STATES, Step
 
@@ -25,6 +26,7 @@ class NativeKernels:
         self.instruction_set = instruction_set or instruction_sets()[0]
         self._runner = native.Runner(self.instruction_set, threads)
         self._dtypes = {getattr(torch, name): dtype for name, dtype in native.Dtype.__members__.items()}
+        self._formats = {getattr(torch, name): each for name, each in native.Format.__members__.items()}
         self._rules = dict(native.Rule.__members__)
 
     def update(
@@ -64,11 +66,15 @@ class NativeKernels:
         step: Step,
         stores_state: bool = True,
     ) -> tuple[object, ...]:
-        assert all(tensor is None or tensor.dtype == torch.float32 for tensor in state)
+        dtypes = [torch.float32 if tensor is None else tensor.dtype for tensor in state]
+        formats = [self._formats[dtype] for dtype in dtypes + [torch.float32] * (MOST_STATES - len(state))]
+        assert all(tensor is None or tensor.itemsize == dtypes[0].itemsize for tensor in state)
+        assert not dtypes or dtypes[0] == torch.float32 or grad.numel() % BLOCK_NUMEL == 0
         numel, weight = grad.numel(), grad if master[0] is None else master[0]
         addresses = [_address(tensor, numel) for tensor in (*master, *state)] + [0] * (MOST_STATES - len(state))
         weight_dtype, grad_dtype, rule = self._dtypes[weight.dtype], self._dtypes[grad.dtype], self._rules[step.rule]
-        return addresses, stores_state, weight_dtype, _address(grad, numel), grad_dtype, numel, rule, step.numbers
+        gradient = _address(grad, numel), grad_dtype
+        return addresses, formats, stores_state, weight_dtype, *gradient, numel, rule, step.numbers, step.seed
 
 
 def _address(tensor: Tensor | None, numel: int) -> int:

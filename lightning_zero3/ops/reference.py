@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from lightning_zero3.ops import compact
 from lightning_zero3.ops.master import Master
 from lightning_zero3.ops.rules import Step
 
@@ -18,8 +19,11 @@ def update(master: Master, grad: Tensor, state: Sequence[Tensor | None], step: S
     grad = (grad.to(weight.dtype) * step.grad_scale).clamp_(-step.grad_bound, step.grad_bound)
     if step.l2:
         grad.add_(weight, alpha=step.l2)
-    present = [torch.zeros_like(weight) if tensor is None else tensor for tensor in state]
+    present = [_in_full(tensor, weight) for tensor in state]
     master.assign(weight.mul_(step.shrink).sub_(_RULES[step.rule](grad, *present, *step.constants)))
+    for which, (stored, values) in enumerate(zip(state, present, strict=True)):
+        if stored is not None and stored is not values:
+            stored.copy_(compact.encode(values, stored.dtype, step.seed, which))
 
 
 def accumulate(total: Tensor, value: Tensor, scale: float, overwrite: bool) -> Tensor:
@@ -39,6 +43,12 @@ def norm(value: Tensor) -> Tensor:
 def sum_of_squares(value: Tensor) -> Tensor:
     """Return the sum of squares. Slower than `norm`, but that is off by 2e-4 at 50M elements on the CPU."""
     return value.square().sum()
+
+
+def _in_full(state: Tensor | None, weight: Tensor) -> Tensor:
+    if state is None:
+        return torch.zeros_like(weight)
+    return compact.decode(state).to(weight.dtype) if state.dtype in compact.DTYPES else state
 
 
 def _adam(grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, *constants: float) -> Tensor:

@@ -14,6 +14,7 @@ import math
 from typing import NamedTuple, Protocol
 
 MOST_STATES, MOST_CONSTANTS = 3, 6
+SQUARES = {"exp_avg_sq", "square_avg", "sum"}  # The keys of state that is never negative.
 
 
 class Step(NamedTuple):
@@ -23,6 +24,7 @@ class Step(NamedTuple):
     shrink: float = 1.0
     grad_scale: float = 1.0
     grad_bound: float = math.inf
+    seed: int = 0  # For the rounding of compact state.
 
     @property
     def numbers(self) -> tuple[float, ...]:

@@ -9,7 +9,7 @@ import torch
 
 from lightning_zero3.gradients.accumulators import Accumulators
 from lightning_zero3.model.parameter import BoundParameter, bindings_of
-from lightning_zero3.ops.master import REST_DTYPE, master_dtype
+from lightning_zero3.ops.master import REST_DTYPE
 from lightning_zero3.optim.known import Recipe
 from lightning_zero3.optim.lamb import with_trust
 from lightning_zero3.optim.late import LateState
@@ -43,10 +43,11 @@ class FusedStep:
         routes: Routes,
         planner: FixedPlanner,
         stores_state_late: bool,
+        state_dtype: torch.dtype | None,
     ) -> None:
         self._optimizer, self._recipe, self._accumulators = optimizer, recipe, accumulators
         self._store, self._cache, self._routes, self._planner = accumulators.store, cache, routes, planner
-        self._state = FusedState(optimizer, recipe.counts_steps)
+        self._state = FusedState(optimizer, recipe.counts_steps, state_dtype)
         self._late, self._stores_state_late = LateState(self._store, accumulators, routes), stores_state_late
         self._warned_of_differing_options, self.inherited_step = False, recipe.inherited_step
 
@@ -54,12 +55,11 @@ class FusedStep:
         """Return the numbers of the groups that it takes."""
         return set(self._groups())
 
-    def missing_keys(self) -> dict[Chunk, set[str]]:
-        """Return the state for which the chunks of the trainable parameters have no buffer yet."""
+    def missing_itemsizes(self) -> dict[Chunk, int]:
+        """Return the bytes an element of the state for which trainable parameters' chunks have no buffer yet."""
         groups = self._groups()
-        return self._missing(
-            groups, (member for member in self._members(groups) if member.bound.parameter.requires_grad)
-        )
+        trainable = (member for member in self._members(groups) if member.bound.parameter.requires_grad)
+        return self._missing(groups, trainable)
 
     def step(self) -> list[Slot]:
         """Start the update of every member that has a gradient, and return those. Collective."""
@@ -112,36 +112,39 @@ class FusedStep:
 
     def _groups(self) -> dict[int, Group]:
         """Return the groups that a kernel covers, by their numbers."""
-        return {
+        groups = {
             number: Group(hyperparameters, bool(group.get("maximize")))
             for number, group in enumerate(self._optimizer.param_groups)
             if not _lists_twice(group["params"])
             if not group.get("differentiable")
             if (hyperparameters := self._recipe.read(self._optimizer, group))
         }
+        if self._state.compact_dtype and any("grad_avg" in group.hyperparameters.keys for group in groups.values()):
+            raise ValueError(
+                "Centered RMSprop takes the root of a difference of two averages, which rounding can make negative. "
+                'Use `state_dtype="auto"`, or `centered=False`.'
+            )
+        return groups
 
     def _members(self, groups: Iterable[int]) -> Iterator[Member]:
         for number in groups:
             bound = bindings_of(self._optimizer.param_groups[number]["params"])
             yield from (Member(number, item) for item in bound if item.slot.chunk.dtype.is_floating_point)
 
-    def _missing(self, groups: dict[int, Group], members: Iterable[Member]) -> dict[Chunk, set[str]]:
+    def _missing(self, groups: dict[int, Group], members: Iterable[Member]) -> dict[Chunk, int]:
         missing: dict[Chunk, set[str]] = {}
         for number, chunk in {(number, bound.slot.chunk) for number, bound in members}:
             keys = {key for key in groups[number].hyperparameters.keys if key} - self._state.buffers(chunk).keys()
             if keys or chunk.lacks_master:
                 missing.setdefault(chunk, set()).update(keys)
-        return missing
+        return {chunk: len(keys) * self._state.stored_dtype(chunk).itemsize for chunk, keys in missing.items()}
 
     def _promises(self, groups: dict[int, Group], members: Iterable[Member]) -> dict[PlacementGroup, int]:
         """Return the bytes that this step will add to each placement group."""
         return {
             chunk.placement_group: chunk.layout.shard_numel
-            * (
-                len(keys) * master_dtype(chunk.dtype).itemsize
-                + (REST_DTYPE[chunk.dtype].itemsize if chunk.lacks_master else 0)
-            )
-            for chunk, keys in self._missing(groups, members).items()
+            * (itemsize + (REST_DTYPE[chunk.dtype].itemsize if chunk.lacks_master else 0))
+            for chunk, itemsize in self._missing(groups, members).items()
         }
 
     def _agree(self, groups: dict[int, Group], slots: list[Slot]) -> tuple[dict[int, Group], Order, Order]:
@@ -201,7 +204,8 @@ class FusedStep:
                 span = Span(runs.pop().span.start, span.stop)
             runs.append(Piece(span, state, step))
         gradient = self._accumulators.buffers[chunk]
-        pieces = [Piece(own, state, step) for span, state, step in runs if (own := gradient.piece(span)[0]).numel]
+        owned = (run._replace(span=gradient.piece(self._state.span_to_update(run.span))[0]) for run in runs)
+        pieces = [piece for piece in owned if piece.span.numel]
         return Update(chunk, gradient, chunk.buffers, list(buffers.values()), pieces)
 
 

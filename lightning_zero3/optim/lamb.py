@@ -58,7 +58,8 @@ def _own_squares(
     update = kernels.on(device, dtype).update
     step = rule.direction._replace(grad_scale=total.scale, grad_bound=total.bound)
     squares = torch.zeros(2, dtype=torch.float64, device=device)
-    for tiles in tiles_of([buffer.shard[buffer.piece(slot.span)[0].slice] for buffer in buffers]):
+    span = state.span_to_update(slot.span)
+    for tiles in tiles_of([buffer.shard[buffer.piece(span)[0].slice] for buffer in buffers]):
         copies = (_copied(tile, device) for tile in tiles)
         grad, weight = next(copies), Master(*(next(copies) for _ in chunk.buffers)).value().to(dtype)
         squares[0] += sum_of_squares(weight)

@@ -22,7 +22,7 @@ from torch import Tensor
 from lightning_zero3 import torch_private
 from lightning_zero3.gradients.hooks import GradientHooks
 from lightning_zero3.model.parameter import BoundParameter, binding_of, bindings_of
-from lightning_zero3.ops.master import REST_DTYPE, master_dtype
+from lightning_zero3.ops.master import REST_DTYPE
 from lightning_zero3.optim import unfused
 from lightning_zero3.optim.fused import FusedStep
 from lightning_zero3.planning.planner import FixedPlanner
@@ -78,15 +78,18 @@ class OffloadOptimizer:
     def needs(self, sums_gradients: bool) -> Counter[Role]:
         """Return the bytes that the first step will add to the optimizer's tier. Unknown optimizers may add more."""
         needs = Counter[Role]()
-        missing = self._fused.missing_keys() if self._fused and self._fuses_at_once else {}
+        missing = self._fused.missing_itemsizes() if self._fused and self._fuses_at_once else {}
         for chunk in {bound.slot.chunk for bound in self._bound() if bound.parameter.requires_grad}:
             per_byte = self._store.allocator.footprint(chunk.layout, 1, Role.STATE)
-            full = master_dtype(chunk.dtype).itemsize
             gradient_dtype = self._hooks.accumulators.sum_dtype(chunk) if sums_gradients else chunk.dtype
             needs[Role.GRADIENTS] += per_byte * gradient_dtype.itemsize
             needs[Role.MASTERS] += per_byte * REST_DTYPE[chunk.dtype].itemsize if chunk.lacks_master else 0
-            needs[Role.STATE] += per_byte * full * len(missing.get(chunk, ()))
+            needs[Role.STATE] += per_byte * missing.get(chunk, 0)
         return needs
+
+    @property
+    def is_all_fused(self) -> bool:
+        return self._fused is not None and len(self._fused.covers()) == len(self.optimizer.param_groups)
 
     def describe(self) -> str:
         """Say which route each group takes, and why."""

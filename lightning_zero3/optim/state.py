@@ -13,10 +13,12 @@ from torch import Tensor
 
 from lightning_zero3.model.parameter import BoundParameter
 from lightning_zero3.ops.master import master_dtype
-from lightning_zero3.shards.backings import InBuffer
+from lightning_zero3.ops.rules import SQUARES
+from lightning_zero3.shards.backings import InBuffer, InCompactBuffer
 from lightning_zero3.shards.chunk import Chunk, Slot
 from lightning_zero3.shards.flat_buffer import FlatBuffer
 from lightning_zero3.storage.tiers import Role
+from lightning_zero3.tensor.layout import Span
 from lightning_zero3.tensor.sharded import shows_source, wrap
 from lightning_zero3.tensor.source import Source
 from lightning_zero3.tensor.view import blank_like, flat_in_order_of
@@ -25,13 +27,23 @@ Keys = tuple[str | None, ...]
 
 
 class FusedState:
-    def __init__(self, optimizer: torch.optim.Optimizer, counts_steps: type | None) -> None:
-        self._optimizer, self._counts_steps = optimizer, counts_steps
+    def __init__(self, optimizer: torch.optim.Optimizer, counts_steps: type | None, dtype: torch.dtype | None) -> None:
+        """`dtype` is that of compact state, or None for the masters'."""
+        self._optimizer, self._counts_steps, self.compact_dtype = optimizer, counts_steps, dtype
         self._buffers: weakref.WeakKeyDictionary[Chunk, dict[str, FlatBuffer]] = weakref.WeakKeyDictionary()
         self._sources: weakref.WeakKeyDictionary[Slot, dict[str, weakref.ref[Source]]] = weakref.WeakKeyDictionary()
 
     def buffers(self, chunk: Chunk) -> dict[str, FlatBuffer]:
         return self._buffers.get(chunk, {})
+
+    def stored_dtype(self, chunk: Chunk, key: str = "") -> torch.dtype:
+        if self.compact_dtype == torch.int8 and key in SQUARES:
+            return torch.uint8
+        return self.compact_dtype or master_dtype(chunk.dtype)
+
+    def span_to_update(self, span: Span) -> Span:
+        """Compact state is updated in whole blocks."""
+        return span.padded if self.compact_dtype else span
 
     def buffer_with(self, bound: BoundParameter, key: str | None) -> FlatBuffer | None:
         """Where a parameter's state is once it is taken over. None if it has none, whatever the buffer still holds."""
@@ -57,7 +69,8 @@ class FusedState:
             for key in keys:
                 if key and (key not in sources or getattr(state.get(key), "zero3_source", self) is not sources[key]()):
                     self._own(bound, state, key)
-            if self._counts_steps is int:
+            # Compact state is rounded by the step's number, so it is counted even where the optimizer does not.
+            if self._counts_steps is int or (self.compact_dtype and any(keys) and not self._counts_steps):
                 state["step"] = int(count)
             elif self._counts_steps:
                 if isinstance(step := state.get("step"), Tensor) and step.is_cpu:
@@ -69,7 +82,9 @@ class FusedState:
     def _next_count(self, state: dict[str, Any], keys: Keys) -> float:
         if self._counts_steps:
             return float(state.get("step", 0)) + 1
-        return 2 if keys[0] and state.get(keys[0]) is not None else 1
+        if not keys[0] or state.get(keys[0]) is None:
+            return 1
+        return float(state.get("step", 1)) + 1 if self.compact_dtype else 2
 
     def take_over(self, bound: BoundParameter, keys: Keys) -> None:
         """Move state that was loaded, or made by the optimizer, into our buffers. Collective."""
@@ -92,13 +107,17 @@ class FusedState:
                 f"{tuple(bound.parameter.shape)}. Delete a parameter's state when its shape changes."
             )
         if key not in buffers:
-            buffers[key] = chunk.store.allocate(name, chunk.layout, dtype, Role.STATE, chunk.placement_group)
+            stored = self.stored_dtype(chunk, key)
+            buffers[key] = chunk.store.allocate(name, chunk.layout, stored, Role.STATE, chunk.placement_group)
         if earlier is not None:
             earlier.move_out()
         initial = self._optimizer.defaults.get("initial_accumulator_value", 0)
         if value is None and (initial or key in sources):  # Otherwise the buffer has zeros in this place.
             value = torch.full(bound.parameter.shape, initial, dtype=dtype, device="cpu")
-        source = Source(name, slot.span.numel, InBuffer(name, chunk.store, buffers[key], slot.span))
+        place = name, chunk.store, buffers[key], slot.span
+        source = Source(
+            name, slot.span.numel, InCompactBuffer(*place, dtype) if self.compact_dtype else InBuffer(*place)
+        )
         sources[key] = weakref.ref(source)
         if value is not None:
             source.write(flat_in_order_of(bound.parameter, value.to_dense() if value.is_sparse else value, dtype))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from lightning_zero3.ops.compact import seed_of
 from lightning_zero3.ops.kernels import KernelSet
 from lightning_zero3.ops.master import Master
 from lightning_zero3.ops.rules import Hyperparameters, Step
@@ -48,7 +49,8 @@ class Group(NamedTuple):
 
     def step(self, count: float, grad_scale: float, grad_bound: float) -> Step:
         rule, constants, l2, shrink, *_ = self.hyperparameters.step(count)
-        return Step(rule, constants, l2, shrink, -grad_scale if self.maximize else grad_scale, grad_bound)
+        grad_scale = -grad_scale if self.maximize else grad_scale
+        return Step(rule, constants, l2, shrink, grad_scale, grad_bound, seed_of(count))
 
 
 class Piece(NamedTuple):

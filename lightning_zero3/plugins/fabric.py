@@ -52,6 +52,7 @@ class Zero3FabricStrategy(DDPStrategy):
         fetch: str = "auto",
         update_route: str = "auto",
         gradient_dtype: str = "auto",
+        state_dtype: str = "auto",
         state_dict_type: str = "full",
         start_method: str = "auto",
         timeout: int | float | timedelta | None = None,
@@ -63,7 +64,7 @@ class Zero3FabricStrategy(DDPStrategy):
         precision: Precision | None = None,
     ) -> None:
         tiers, sizes = (offload_parameters, offload_optimizer), (device_memory, host_memory, chunk_size)
-        options = read_options(*tiers, *sizes, nvme_path, fetch, update_route, gradient_dtype)
+        options = read_options(*tiers, *sizes, nvme_path, fetch, update_route, gradient_dtype, state_dtype)
         self._engine = Engine(options, read_timeout(timeout), self._connect)
         self._files = CheckpointFiles(self, self._engine, state_dict_type)
         self._wanted_start = read_start_method(start_method)

@@ -59,6 +59,8 @@ class Zero3Strategy(DDPStrategy):
             CPU, with part of the work put off until the next backward.
         gradient_dtype: The dtype in which gradients are summed: "auto" for fp32, or "bfloat16" to save 2 bytes a
             parameter by summing as DDP does. That needs `precision="bf16-true"`.
+        state_dtype: How a fused optimizer's moments are stored: "auto" for fp32, "bfloat16" or "int8". The masters
+            stay exact.
         state_dict_type: "full" for one ordinary checkpoint file, or "sharded" for a folder in which each rank writes
             its own shards. Either is recognised on loading.
         exclude_frozen_parameters: Leave parameters that were never trained out of checkpoints, as for LoRA. The
@@ -92,6 +94,7 @@ class Zero3Strategy(DDPStrategy):
         fetch: str = "auto",
         update_route: str = "auto",
         gradient_dtype: str = "auto",
+        state_dtype: str = "auto",
         state_dict_type: str = "full",
         exclude_frozen_parameters: bool = False,
         auto_lr_find: bool | str = False,
@@ -119,6 +122,7 @@ class Zero3Strategy(DDPStrategy):
             fetch,
             update_route,
             gradient_dtype,
+            state_dtype,
         )
         self._engine = Engine(options, read_timeout(timeout), self._connect)
         self._checkpoints = Checkpoints(self, self._engine, exclude_frozen_parameters, state_dict_type)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_zero3 import torch_private
+from lightning_zero3.ops import compact
 from lightning_zero3.shards.flat_buffer import FlatBuffer
 from lightning_zero3.shards.store import ShardStore
 from lightning_zero3.tensor.layout import Span
@@ -108,3 +109,23 @@ class InBuffer(InStore):
 
     def store_together(self, values: Tensor, are_agreed: bool) -> None:
         self.store.write(self.name, [self.buffer], self.span, values, are_agreed=are_agreed)
+
+
+class InCompactBuffer(InBuffer):
+    """Optimizer state that shows `dtype`, and is stored in fewer bits. See Note [Compact state]."""
+
+    def __init__(self, name: str, store: ShardStore, buffer: FlatBuffer, span: Span, dtype: torch.dtype) -> None:
+        super().__init__(name, store, buffer, span)
+        self.dtype = dtype
+
+    def fetch(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        stored = self.store.reader.fetch(self.buffer, self.span.padded, device).wait()
+        return compact.decode(stored)[: self.numel].to(dtype)
+
+    def fetch_own(self, span: Span) -> Tensor:
+        """Decode a span of the buffer that this rank owns, and that starts at a block."""
+        return compact.decode(self.store.reader.fetch_own(self.buffer, span.padded))[: span.numel]
+
+    def store_together(self, values: Tensor, are_agreed: bool) -> None:
+        stored = compact.encode(values, self.buffer.dtype)
+        self.store.write(self.name, [self.buffer], self.span.padded, stored, are_agreed=are_agreed)

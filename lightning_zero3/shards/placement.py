@@ -49,6 +49,7 @@ class Options:
     route: Route
     folders: tuple[Path, ...] = ()  # Of the disk tier.
     gradient_dtype: torch.dtype | None = None  # None sums in the masters' dtype.
+    state_dtype: torch.dtype | None = None  # Likewise.
 
 
 @dataclass(frozen=True)

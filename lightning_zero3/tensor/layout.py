@@ -19,6 +19,11 @@ class Span(NamedTuple):
     def slice(self) -> slice:
         return slice(self.start, self.stop)
 
+    @property
+    def padded(self) -> "Span":
+        """A parameter's span, with the padding that follows it."""
+        return Span(self.start, _aligned(self.stop))
+
     def overlap(self, other: "Span") -> "Span":
         """The common part. If there is none, an empty span that lies within `other`."""
         start = min(max(self.start, other.start), other.stop)

@@ -25,6 +25,7 @@ from lightning_zero3.checkpoint.sharded import folders
 from lightning_zero3.checkpoint.sharded.boxes import boxes_of
 from lightning_zero3.checkpoint.sharded.pieces import PIECES, Piece
 from lightning_zero3.ops.master import Master
+from lightning_zero3.shards.backings import InCompactBuffer
 from lightning_zero3.shards.flat_buffer import FlatBuffer
 from lightning_zero3.shards.store import ShardStore
 from lightning_zero3.storage.host import trim_heap
@@ -171,14 +172,20 @@ def _own_span(tensor: Tensor) -> Span:
     return found[0][0].piece(found[1])[1]
 
 
+def _own_values(tensor: Any, span: Span) -> Tensor:
+    found = _buffers_of(tensor)
+    assert found is not None
+    buffers, (start, _), store = found
+    in_buffers = Span(start + span.start, start + span.stop)
+    if isinstance(backing := tensor.zero3_source.backing, InCompactBuffer):
+        return backing.fetch_own(in_buffers)
+    return Master(*(store.reader.fetch_own(buffer, in_buffers) for buffer in buffers)).value()
+
+
 def _tiles(split: dict[int, Tensor], whole: dict[int, Tensor]) -> Iterator[_Tile]:
     for number, tensor in split.items():
-        found = _buffers_of(tensor)
-        assert found is not None
-        buffers, (start, _), store = found
         for span in _own_span(tensor).tiles(TILE_NUMEL):
-            parts = (store.reader.fetch_own(buffer, Span(start + span.start, start + span.stop)) for buffer in buffers)
-            yield _Tile(number, blank_like(tensor), span, Master(*parts).value().to(tensor.dtype))
+            yield _Tile(number, blank_like(tensor), span, _own_values(tensor, span).to(tensor.dtype))
     for number, tensor in whole.items():
         like = blank_like(tensor)
         values = flat_in_order_of(like, values_of(tensor, HOST) if isinstance(tensor, ShardedTensor) else tensor)
