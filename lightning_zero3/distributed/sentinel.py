@@ -17,7 +17,6 @@ from lightning_zero3.distributed.watchdog import Watchdog
 from lightning_zero3.torch_private import collectives
 
 _LOOK_EVERY_S = 0.5
-_GRACE_S = 2.0  # For the main thread to notice by itself.
 _STUCK_S = 3.0
 
 _logger = logging.getLogger(__name__)
@@ -45,12 +44,13 @@ def abort_collectives(device: torch.device) -> None:
 
 def _look_out(watchdog: Watchdog, device: torch.device, stopped: threading.Event) -> None:
     while not stopped.wait(_LOOK_EVERY_S):
-        if (cause := watchdog.failure_elsewhere() or watchdog.frozen_rank(_LOOK_EVERY_S)) is not None:
-            if not stopped.wait(_GRACE_S):
-                error = RuntimeError(f"Rank {watchdog.rank} was waiting for its GPU or the program, but {cause}")
-                watchdog.note_threads_failure(error)
-                _logger.error(error)  # The main thread may meet NCCL's own error first.
-                abort_collectives(device)
+        cause = watchdog.failure_elsewhere() or watchdog.frozen_rank(_LOOK_EVERY_S)
+        # While the device is not stuck, the main thread notices by itself, or needs the other rank no more.
+        if cause and not _finish_in_time([partial(torch.cuda.synchronize, device)]) and not stopped.is_set():
+            error = RuntimeError(f"Rank {watchdog.rank} was waiting for its GPU, but {cause}")
+            watchdog.note_threads_failure(error)
+            _logger.error(error)  # The main thread may meet NCCL's own error first.
+            abort_collectives(device)
             return
 
 

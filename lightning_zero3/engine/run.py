@@ -48,7 +48,7 @@ class Run:
         self._tell, self._told, self._state_dtype = tell, set[str](), options.state_dtype
         if world.rank == 0:
             torch_private.warn_if_untested()
-        placement = place(options, world, device, sum(map(own_host_bytes, module.parameters())))
+        placement = place(options, world, device, sum(map(own_host_bytes, module.parameters())), fitting)
         store = self.store = ShardStore(world, device, placement, options.folders)
         if store.allocator.disk is not None:
             tell(describe_disk(store.allocator.disk.volume))

@@ -67,7 +67,9 @@ class Placement:
     threads: int
 
 
-def place(options: Options, world: World, device: torch.device, reclaimable_host_bytes: int) -> Placement:
+def place(
+    options: Options, world: World, device: torch.device, reclaimable_host_bytes: int, fitting: bool
+) -> Placement:
     """`reclaimable_host_bytes` is what this rank frees as its parameters are sharded. Collective."""
     free_device = machine.free_device_bytes(device) if device.type == "cuda" else 0
     memory = machine.free_host_bytes(), reclaimable_host_bytes, free_device
@@ -85,12 +87,16 @@ def place(options: Options, world: World, device: torch.device, reclaimable_host
         host_limit = min(host_limit, options.host_bytes)
 
     transport = Transport(world, Streams(device))
-    shared = _shares(options, world, transport)
+    # Weights that never change cross no link between ranks once they are shared, so only training chooses one.
+    may_choose = fitting and options.fetch is Fetch.AUTO and transport.is_nccl
+    shared = not (may_choose and not world.one_node) and _shares(options, world)
     # Whole weights beside shards on several devices are a cache, whose size a planner finds too.
     is_fixed = options.weights and options.state and not (world.size > 1 and options.weights is Tier.DEVICE)
     probe = None if is_fixed else probe_for(device, ranks_on_device)
     state = options.state or (None if probe else Tier.HOST)
-    shares_weights = world.size > 1 and shared and not (probe and _gathers_by_choice(options, transport))
+    shares_weights = world.size > 1 and shared
+    if shares_weights and may_choose and options.weights is None:
+        shares_weights = not transport.gathers_faster_than_it_fetches()
     weights = options.weights or (None if probe and not shares_weights else Tier.HOST)
     tiers = dict.fromkeys(Role, state) | {Role.WEIGHTS: weights}
     spilling = _spilling(options, shares_weights)
@@ -133,15 +139,8 @@ def _spilling(options: Options, shares_weights: bool) -> set[Role]:
     return roles
 
 
-def _gathers_by_choice(options: Options, transport: Transport) -> bool:
-    """Whether a gather beats the node's shared copy of the weights, if the user has left that open. Collective."""
-    is_open = options.weights is None and options.fetch is Fetch.AUTO
-    return is_open and transport.is_nccl and transport.gathers_faster_than_it_fetches()
-
-
-def _shares(options: Options, world: World, transport: Transport) -> bool:
-    crosses_nodes_by_nccl = options.fetch is Fetch.AUTO and transport.is_nccl and not world.one_node
-    if options.fetch is Fetch.ALL_GATHER or crosses_nodes_by_nccl:
+def _shares(options: Options, world: World) -> bool:
+    if options.fetch is Fetch.ALL_GATHER:
         return False
     if world.why_no_sharing:
         problem = f"The ranks cannot share memory ({world.why_no_sharing})"

@@ -87,7 +87,7 @@ def test_lightning_cli_builds_the_stand_in(ranks, tmp_path):
 def notices_of(main, config=CONFIG):
     with patch.object(logging.Logger, "info") as info:
         observe(main, {"config": config}, **SHORT)
-    return [call.args[0] for call in info.call_args_list if "DeepSpeed" in str(call.args[0])]
+    return [call.args[0] for call in info.call_args_list if "DeepSpeed config" in str(call.args[0])]
 
 
 def fit_twice(trainer):

@@ -15,12 +15,12 @@ from tests.support.cards import Card, RestlessCard, planning_on
 from tests.support.oracle import DDP, Program, assert_same, observe
 
 
-def _tier_of_weights(options, nodes, gathers_faster):
+def _tier_of_weights(options, nodes, gathers_faster, fitting=True):
     world = World(dist.get_rank(), 2, dist.get_rank() % nodes, timedelta(seconds=30))
     with patch.object(placement, "Transport") as transport, planning_on(Card(10**9)):
         transport().is_nccl = True
         transport().gathers_faster_than_it_fetches.return_value = gathers_faster
-        chosen = placement.place(Zero3Strategy(**options)._engine.options, world, torch.device("cpu"), 0)
+        chosen = placement.place(Zero3Strategy(**options)._engine.options, world, torch.device("cpu"), 0, fitting)
     return "shared" if chosen.shared and chosen.tiers[Role.WEIGHTS] is Tier.HOST else chosen.tiers[Role.WEIGHTS]
 
 
@@ -37,6 +37,10 @@ def _tier_of_weights(options, nodes, gathers_faster):
 )
 def test_the_choice(ranks, options, nodes, gathers_faster, wanted):
     assert ranks(2).run(_tier_of_weights, options, nodes, gathers_faster) == [wanted] * 2
+
+
+def test_evaluation_shares_the_weights(ranks):
+    assert ranks(2).run(_tier_of_weights, {}, 2, True, fitting=False) == ["shared"] * 2
 
 
 def _observe_on_a_restless_card(options):
