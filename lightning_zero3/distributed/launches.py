@@ -4,7 +4,7 @@ Note [Launch order]
 NCCL needs every rank to launch its collectives in one order, across all groups, and the program has collectives of its
 own. So each message of an exchange carries its rank's `Position`. The ranks are *in step* if each has launched the
 same collectives, and only then does a gather run on the devices. Otherwise the shards cross through the host.
-Backward launches its reductions without an exchange only where the program is known to launch nothing.
+Backward launches its reductions without an exchange only where earlier ones held no collective of the program's.
 """
 
 import weakref
@@ -51,7 +51,7 @@ def launched_by_program() -> int:
 
 
 def is_nccl(group: Any) -> bool:
-    return group in collectives.process_groups() and "nccl" in dist.get_backend(group)
+    return group in collectives.process_groups() and "nccl" in dist.get_backend_config(group)
 
 
 def _counts() -> Position:

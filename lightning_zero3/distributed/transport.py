@@ -1,6 +1,7 @@
 """The collectives that carry weights and gradients between the devices. Note [Launch order] says when."""
 
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -17,6 +18,8 @@ from lightning_zero3.torch_private import collectives
 CHUNKS_PER_BUCKET = 6  # Which cross in one collective. About 200 MB, of the order of a large model's layer.
 _TRIAL_BYTES, _TRIALS = 32 << 20, 3
 
+_connected: weakref.WeakSet[Any] = weakref.WeakSet()  # Groups outlive a run.
+
 # torch 2.13 renames them and deprecates the old names.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
@@ -28,8 +31,9 @@ class Transport:
         self._world, self._streams = world, streams
         self._gathering, self._reducing = world.device_group("gather"), world.device_group("reduce")
         self.is_nccl = streams.device.type == "cuda" and is_nccl(self._reducing)
-        if self.is_nccl and not collectives.launched(self._reducing):
+        if self.is_nccl and self._reducing not in _connected:
             self._connect()
+            _connected.add(self._reducing)
 
     def gather(self, shards: Sequence[Tensor]) -> list[Transfer]:
         """Start to put each shard end to end with the other ranks'."""

@@ -74,6 +74,8 @@ class GradientHooks:
         """Autograd has left a gradient in a parameter's own `grad`."""
         if self.refusal and self._reducer is not None and self._reduction is None and not self._is_deferring:
             raise RuntimeError(self.refusal)
+        if self._reducer is None:  # An optimizer's own step may run backward by itself.
+            self._workspace.close()
         self.assigned.find_shared()
         if owner.slot in self.assigned.shared:
             return
@@ -136,6 +138,7 @@ class GradientHooks:
             parameter, latest = owner.parameter, owner.take_gradient()
             total = total.to(parameter.device) if latest is None else total.to(parameter.device).add_(latest)
             set_plain_gradient(parameter, shown_in(total.to(parameter.dtype), parameter))
+            self.assigned.note(owner.slot, parameter)  # The reader may keep it.
         if self._reduction is not None:
             return owner.slot not in self._reduction.had_gradient and owner.slot not in self._reduction.arrived
         if plain_gradient(owner.parameter) is not None and (self.has_sum(owner.slot) or self._is_waiting(owner)):

@@ -10,6 +10,7 @@ import torch
 from lightning_zero3.gradients.accumulators import Accumulators
 from lightning_zero3.model.parameter import BoundParameter, bindings_of
 from lightning_zero3.ops.master import REST_DTYPE
+from lightning_zero3.ops.rules import Hyperparameters
 from lightning_zero3.optim.known import Recipe
 from lightning_zero3.optim.lamb import with_trust
 from lightning_zero3.optim.late import LateState
@@ -119,11 +120,8 @@ class FusedStep:
             if not group.get("differentiable")
             if (hyperparameters := self._recipe.read(self._optimizer, group))
         }
-        if self._state.compact_dtype and any("grad_avg" in group.hyperparameters.keys for group in groups.values()):
-            raise ValueError(
-                "Centered RMSprop takes the root of a difference of two averages, which rounding can make negative. "
-                'Use `state_dtype="auto"`, or `centered=False`.'
-            )
+        for group in groups.values() if self._state.compact_dtype else ():
+            _check_for_compact_state(group.hyperparameters)
         return groups
 
     def _members(self, groups: Iterable[int]) -> Iterator[Member]:
@@ -207,6 +205,19 @@ class FusedStep:
         owned = (run._replace(span=gradient.piece(self._state.span_to_update(run.span))[0]) for run in runs)
         pieces = [piece for piece in owned if piece.span.numel]
         return Update(chunk, gradient, chunk.buffers, list(buffers.values()), pieces)
+
+
+def _check_for_compact_state(rule: Hyperparameters) -> None:
+    if "grad_avg" in rule.keys:
+        raise ValueError(
+            "Centered RMSprop takes the root of a difference of two averages, which rounding can make negative. "
+            'Use `state_dtype="auto"`, or `centered=False`.'
+        )
+    if getattr(rule, "eps", None) == 0:
+        raise ValueError(
+            "With `eps=0`, an element that has had no gradient becomes NaN, and in compact state so may its "
+            'neighbours. Use `state_dtype="auto"`, or a positive `eps`.'
+        )
 
 
 def _lists_twice(parameters: Sequence[torch.Tensor]) -> bool:

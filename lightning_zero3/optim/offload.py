@@ -246,7 +246,7 @@ class OffloadOptimizer:
         self._stepped_by_itself = True
         unfused.shard_state(self._store, self.optimizer, self._bound())  # The user may have loaded some.
         self._own_step_context.enter_context(unfused.showing_masters(self._bound()))
-        self._own_step_context.enter_context(self._working.for_own_step())
+        self._own_step_context.enter_context(self._working.for_own_step(unfused.without_views(self._bound())))
         self._own_step_context.enter_context(unfused.sharding_new_state(self._store))
         self._own_step_context.enter_context(refusing_pointers())
         # A compiled step could not write to shards.

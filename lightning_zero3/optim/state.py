@@ -6,7 +6,7 @@ own layout, so each rank has the state of exactly the weights that it owns.
 
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from lightning_zero3.shards.chunk import Chunk, Slot
 from lightning_zero3.shards.flat_buffer import FlatBuffer
 from lightning_zero3.storage.tiers import Role
 from lightning_zero3.tensor.layout import Span
-from lightning_zero3.tensor.sharded import shows_source, wrap
+from lightning_zero3.tensor.sharded import ShardedTensor, shows_source, wrap
 from lightning_zero3.tensor.source import Source
 from lightning_zero3.tensor.view import blank_like, flat_in_order_of
 
@@ -118,7 +118,19 @@ class FusedState:
         source = Source(
             name, slot.span.numel, InCompactBuffer(*place, dtype) if self.compact_dtype else InBuffer(*place)
         )
+        if _is_sharded_apart(value, bound, dtype):  # Its holders follow it here.
+            source.write(flat_in_order_of(bound.parameter, value, dtype))
+            value.zero3_source.backing, sources[key] = source.backing, weakref.ref(value.zero3_source)
+            return
         sources[key] = weakref.ref(source)
         if value is not None:
             source.write(flat_in_order_of(bound.parameter, value.to_dense() if value.is_sparse else value, dtype))
         state[key] = wrap(source, blank_like(bound.parameter, dtype), chunk.store.device)
+
+
+def _is_sharded_apart(value: object, bound: BoundParameter, dtype: torch.dtype) -> TypeGuard[ShardedTensor]:
+    """Whether `value` is state as an optimizer's own step has it: in a buffer of its own, in the form that we need."""
+    if not isinstance(value, ShardedTensor) or not isinstance(backing := value.zero3_source.backing, InBuffer):
+        return False
+    is_apart = backing.is_apart and backing.store is bound.slot.chunk.store
+    return is_apart and value.dtype == dtype and shows_source(value, value.zero3_source, bound.parameter)

@@ -19,7 +19,7 @@ from lightning_zero3 import torch_private
 from lightning_zero3.model.parameter import BoundParameter, as_sharded
 from lightning_zero3.ops.master import master_dtype
 from lightning_zero3.shards.backings import InBuffer
-from lightning_zero3.shards.chunk import InSlot
+from lightning_zero3.shards.chunk import InSlot, Slot
 from lightning_zero3.shards.flat_buffer import PlacementGroup
 from lightning_zero3.shards.store import ShardStore
 from lightning_zero3.storage.tiers import Role
@@ -34,7 +34,8 @@ def shard(store: ShardStore, tensor: Tensor, name: str) -> ShardedTensor:
     """Copy `tensor` into the optimizer's tier. Collective."""
     layout, geometry = Layout.of([tensor.numel()], store.world.size), blank_like(tensor)
     buffer = store.allocate(name, layout, tensor.dtype, Role.STATE, PlacementGroup())
-    source = Source(name, tensor.numel(), InBuffer(name, store, buffer, layout.spans[0]))
+    backing = InBuffer(name, store, buffer, layout.spans[0])
+    source, backing.is_apart = Source(name, tensor.numel(), backing), True
     source.write(flat_in_order_of(geometry, tensor))
     return wrap(source, geometry, store.device)
 
@@ -91,6 +92,11 @@ def showing_masters(bound: Sequence[BoundParameter]) -> Iterator[None]:
         stack.callback(_show_masters, bound, False)
         _show_masters(bound, True)
         yield
+
+
+def without_views(bound: Iterable[BoundParameter]) -> set[Slot]:
+    """Return the resident parameters that nothing else shows. Call it while they show their masters."""
+    return {item.slot for item in bound if item.contents and torch_private.has_memory_to_itself(item.contents.plain)}
 
 
 def _show_masters(bound: Iterable[BoundParameter], shown: bool) -> None:

@@ -1,6 +1,6 @@
 """The device memory that flat buffers leave to the cache and to data in transit: the planner's one lever on them."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Hashable, Iterator
 from contextlib import contextmanager
 
 from lightning_zero3.gradients.hooks import GradientHooks
@@ -41,12 +41,12 @@ class WorkingMemory:
             self._local_sums.offload()
 
     @contextmanager
-    def for_own_step(self) -> Iterator[None]:
+    def for_own_step(self, unaliased: Container[Hashable]) -> Iterator[None]:
         """Open the workspace, with most of the cache's room. Collective."""
         try:
             self._lent_bytes = int(self.cache.limit_bytes * _WORKSPACE_SHARE)
             self.share_out()
-            self._workspace.open(self._lent_bytes)
+            self._workspace.open(self._lent_bytes, unaliased)
             yield
             self._workspace.close()
         finally:

@@ -32,6 +32,10 @@ class InStore(Backing):
         return self.dtype
 
     @property
+    def uses_workspace(self) -> bool:
+        return self.store.workspace.is_open
+
+    @property
     def outlives_its_run(self) -> bool:
         return self.store.closed
 
@@ -49,7 +53,7 @@ class InStore(Backing):
 
     def read(self, dtype: torch.dtype, device: torch.device) -> Tensor:
         workspace = self.store.workspace
-        if not workspace.is_open:
+        if not self.uses_workspace:
             return self.fetch(dtype, device)
         if (values := workspace.written(self.key)) is not None:
             return values.to(device, dtype)
@@ -59,7 +63,7 @@ class InStore(Backing):
 
     def in_place(self, dtype: torch.dtype, device: torch.device) -> Tensor | None:
         workspace = self.store.workspace
-        if not workspace.is_open or (dtype, device) != (self.working_dtype, self.store.device):
+        if not self.uses_workspace or (dtype, device) != (self.working_dtype, self.store.device):
             return None
         if (values := workspace.written(self.key)) is None and workspace.has_room(self.numel * dtype.itemsize):
             values = self.read(dtype, device)
@@ -69,9 +73,10 @@ class InStore(Backing):
     def write(self, values: Tensor) -> bool:
         if self.store.closed:
             return False
-        if not (workspace := self.store.workspace).is_open:
+        if not self.uses_workspace:
             self.store_alone(values)
             return True
+        workspace = self.store.workspace
         kept = workspace.written(self.key)
         if kept is None and values.dtype == self.working_dtype and workspace.has_room(values.nbytes):
             workspace.keep(self, values.to(self.store.device, copy=True))
@@ -95,6 +100,7 @@ class InBuffer(InStore):
     """A span of one flat buffer: optimizer state."""
 
     is_optimizer_state = True
+    is_apart = False  # Whether the buffer is this tensor's own, and not in a chunk's layout.
 
     def __init__(self, name: str, store: ShardStore, buffer: FlatBuffer, span: Span) -> None:
         self.name, self.store, self.buffer, self.span = name, store, buffer, span

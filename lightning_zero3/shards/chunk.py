@@ -116,6 +116,11 @@ class InSlot(InStore):
         return self.slot
 
     @property
+    def uses_workspace(self) -> bool:
+        workspace = self.store.workspace
+        return workspace.is_open and (not self.slot.chunk.weight.is_exposed or self.slot in workspace.unaliased)
+
+    @property
     def working_dtype(self) -> torch.dtype:
         return master_dtype(self.slot.chunk.dtype)
 

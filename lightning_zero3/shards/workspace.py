@@ -6,13 +6,14 @@ at which the copies are stored, which is collective: a rank may read more than t
 
 import hashlib
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
 from contextlib import AbstractContextManager
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from lightning_zero3 import torch_private
 from lightning_zero3.distributed.world import World
 from lightning_zero3.storage.streams import Streams
 
@@ -36,17 +37,19 @@ class Workspace:
         self._written: dict[Hashable, tuple[Stored, Tensor]] = {}
         self._read_bytes = self._written_bytes = self._limit_bytes = 0
         self._thread: int | None = None  # The one that runs the step.
+        self.unaliased: Container[Hashable] = ()  # Resident weights whose memory no ordinary tensor shows meanwhile.
 
     @property
     def is_open(self) -> bool:
-        return self._thread is not None and self._thread == threading.get_ident()
+        return self._thread is not None and (self._thread == threading.get_ident() or torch_private.in_backward())
 
     @property
     def nbytes(self) -> int:
         return self._read_bytes + self._written_bytes
 
-    def open(self, limit_bytes: int) -> None:
+    def open(self, limit_bytes: int, unaliased: Container[Hashable]) -> None:
         """Collective."""
+        self.unaliased = unaliased
         self._limit_bytes = min(self._world.exchange("the optimizer's own step", limit_bytes))
         self._thread = threading.get_ident()
 

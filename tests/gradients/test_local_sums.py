@@ -86,6 +86,12 @@ class UsesGradientsInMidWindow(Program):
             see("own sum", self.net[0].weight.grad)
             self.net[0].bias.grad.mul_(self.global_rank)
             self.net[2].weight.grad = None
+            self.kept = self.net[2].bias.grad
+
+    def on_before_optimizer_step(self, optimizer):
+        if (kept := vars(self).pop("kept", None)) is not None:
+            see("kept, and averaged since", kept)
+            kept.mul_(0.1)
 
 
 def test_a_gradient_in_mid_window_is_the_ranks_own(ranks):

@@ -109,6 +109,14 @@ class PassesItsClosureOn(optim.SGD):
         return optim.SGD.step(self, closure)
 
 
+class HoldsItsState(optim.Adagrad):
+    def step(self, closure):
+        held = self.state[self.param_groups[0]["params"][0]]["sum"]
+        loss = super().step(closure)
+        held.mul_(0.5)
+        return loss
+
+
 class BorrowsOnlyAHelper(optim.AdamW):
     def step(self, closure):
         loss, parameters, gradients = closure(), [], []
@@ -135,7 +143,7 @@ def _seen_and_fused_steps(cls, options):
 
 
 @pytest.mark.parametrize(
-    ("cls", "fused"), [(CallsTheInheritedStep, 4), (PassesItsClosureOn, 5), (BorrowsOnlyAHelper, 0)]
+    ("cls", "fused"), [(CallsTheInheritedStep, 4), (PassesItsClosureOn, 5), (HoldsItsState, 5), (BorrowsOnlyAHelper, 0)]
 )
 @pytest.mark.parametrize(("size", "options"), [(1, ON_DEVICE), (2, {})])
 def test_a_subclass_is_fused_where_it_calls_the_inherited_step(ranks, size, options, cls, fused):

@@ -98,6 +98,8 @@ def _what_cannot_be_honoured():
         _fit_in_8_bits(optim.NAdam)
     with pytest.raises(ValueError, match="centered=False"):
         _fit_in_8_bits(OPTIMIZERS["rmsprop"])
+    with pytest.raises(ValueError, match="a positive `eps`"):
+        _fit_in_8_bits(partial(optim.Adam, eps=0))
 
 
 def test_what_cannot_be_honoured_is_reported_or_refused(ranks):

@@ -12,7 +12,16 @@ from torch import optim
 from lightning_zero3.distributed.channel import ControlChannel
 from lightning_zero3.shards.backings import InBuffer
 from tests.support.optimizers import Optimized, fit_quietly
-from tests.support.oracle import ON_DEVICE, Program, assert_matches_ddp, make_trainer, see
+from tests.support.oracle import (
+    NO_WRAPPER,
+    ON_DEVICE,
+    Program,
+    assert_matches_ddp,
+    assert_same,
+    make_trainer,
+    observe,
+    see,
+)
 
 SHORT = {"max_steps": 3, "limit_val_batches": 0}
 ROOMS = [{"chunk_size": 256, "device_memory": nbytes} for nbytes in (700, 3000, 10**6)]
@@ -73,6 +82,56 @@ class UsesTheRunInMidStep(Program):
 @pytest.mark.parametrize("size", [1, 2])
 def test_clipping_and_saving_within_the_step(ranks, size):
     assert_matches_ddp(ranks(size), UsesTheRunInMidStep.main, {}, **SHORT)
+
+
+class WatchesResidentWeights(Program):
+    """Ordinary tensors show their memory: a view, and a parameter that the optimizer does not have."""
+
+    def extend(self):
+        self.average = torch.nn.Parameter(torch.zeros(13), requires_grad=False)
+
+    def on_train_batch_start(self, *_):
+        self.view = self.net[0].weight.view(-1).detach()
+
+    def configure_optimizers(self):
+        optimizer = optim.NAdam(self.net.parameters(), 0.02, eps=1e-2)
+        optimizer.register_step_post_hook(self.after_step)
+        return optimizer
+
+    def after_step(self, *_):
+        see("view", self.view)
+        self.view.clamp_(-0.2, 0.2)
+        self.average.lerp_(self.net[0].bias.detach(), 0.5)
+        see("average", self.average * 1)
+
+
+def test_resident_weights_stay_up_to_date(ranks):
+    assert_matches_ddp(ranks(1), WatchesResidentWeights.main, ON_DEVICE | {"device_memory": "1MB"}, **SHORT)
+
+
+class RunsBackwardInMidStep(Program):
+    """As sharpness-aware minimisation does. On a GPU, backward has a thread of its own."""
+
+    def training_step(self, inputs, index):
+        self.inputs = inputs
+        return self.error(inputs)
+
+    def configure_optimizers(self):
+        optimizer = optim.NAdam(self.parameters(), 0.1, eps=1e-2)
+        optimizer.register_step_post_hook(self.after_step)
+        return optimizer
+
+    def after_step(self, *_):
+        weight = self.net[0].weight
+        weight.grad.mul_(0.5)
+        with torch.enable_grad():
+            self.error(self.inputs).backward()
+        see("gradient", weight.grad)
+
+
+def test_a_plain_backward_within_the_step(ranks):
+    wanted, got = (ranks(1).run(observe, RunsBackwardInMidStep.main, options, **SHORT) for options in (NO_WRAPPER, {}))
+    assert_same(wanted, got)
 
 
 def _counts_in_the_last_step():
