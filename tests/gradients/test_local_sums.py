@@ -12,19 +12,12 @@ from torch.utils.data import DataLoader
 from lightning_zero3.distributed.channel import ControlChannel
 from lightning_zero3.distributed.transport import Transport
 from lightning_zero3.gradients.local import LocalSums
+from tests.support.gradients import NUMEL, gradient_of
 from tests.support.oracle import ON_DEVICE, Program, assert_matches_ddp, block, make_trainer, see
 
-NUMEL, BATCHES = 1536, 4
+BATCHES = 4
 ROOMY = ON_DEVICE | {"device_memory": "1MB"}
 _counts = Counter()
-
-
-def _gradient(rank, batch):
-    generator = torch.Generator().manual_seed(10 * rank + batch)
-    return (
-        torch.randn(NUMEL, generator=generator, dtype=torch.float32)
-        * 2.0 ** torch.randint(-8, 3, (NUMEL,), generator=generator)
-    ).bfloat16()
 
 
 class Linear(L.LightningModule):
@@ -37,7 +30,7 @@ class Linear(L.LightningModule):
             _counts.clear()
 
     def training_step(self, batch, index):
-        return BATCHES * (self.weight * _gradient(self.global_rank, index % BATCHES).to(self.device)).sum()
+        return BATCHES * (self.weight * gradient_of(self.global_rank, index % BATCHES).to(self.device)).sum()
 
     def on_before_optimizer_step(self, optimizer):
         self.average = self.weight.grad.zero3_source.backing.read(torch.float32, torch.device("cpu")).clone()
@@ -66,7 +59,7 @@ def _average_and_bytes_sent(options):
     ],
 )
 def test_what_crosses_in_a_step(ranks, options, bytes_each, tolerance):
-    want = sum(_gradient(rank, batch).double() for rank in range(2) for batch in range(BATCHES)) / 2
+    want = sum(gradient_of(rank, batch).double() for rank in range(2) for batch in range(BATCHES)) / 2
     for average, nbytes in ranks(2).run(_average_and_bytes_sent, options):
         torch.testing.assert_close(average.double(), want, rtol=1e-6, atol=tolerance)
         assert nbytes == NUMEL * bytes_each

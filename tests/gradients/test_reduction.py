@@ -9,16 +9,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_zero3.distributed.transport import Transport
+from tests.support.gradients import NUMEL, gradient_of
 from tests.support.oracle import ON_DEVICE, STARVED, make_trainer
-
-NUMEL = 1536  # It needs no padding at 2 or 3 ranks.
-
-
-def _gradient(rank, use, dtype):
-    """Of many magnitudes, so that a sum in 16 bits would lose most of its smaller terms."""
-    generator = torch.Generator().manual_seed(10 * rank + use)
-    values = torch.randn(NUMEL, generator=generator, dtype=torch.float32)  # A step changes the default dtype.
-    return (values * 2.0 ** torch.randint(-8, 3, (NUMEL,), generator=generator)).to(dtype)
 
 
 class Linear(L.LightningModule):
@@ -30,7 +22,7 @@ class Linear(L.LightningModule):
 
     def training_step(self, batch):
         def add_use(loss, use):
-            return loss + (self.weight * _gradient(self.global_rank, use, self.dtype).to(self.device)).sum()
+            return loss + (self.weight * gradient_of(self.global_rank, use, self.dtype).to(self.device)).sum()
 
         loss = self.other.sum()
         for use in range(self.uses):
@@ -65,7 +57,7 @@ def _average_and_bytes_sent(options, precision, uses):
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16-true", torch.bfloat16), ("16-true", torch.float16)])
 @pytest.mark.parametrize(("size", "uses"), [(2, 1), (3, 1), (3, 3)])
 def test_the_average_is_that_of_fp32(ranks, size, uses, precision, dtype, options):
-    want = sum(_gradient(rank, use, dtype).double() for rank in range(size) for use in range(uses)) / size
+    want = sum(gradient_of(rank, use, dtype).double() for rank in range(size) for use in range(uses)) / size
     for average, nbytes in ranks(size).run(_average_and_bytes_sent, options, precision, uses):
         torch.testing.assert_close(average.double(), want, rtol=1e-6, atol=2e-6)
         assert uses > 1 or nbytes == 2 * NUMEL * dtype.itemsize
