@@ -1,6 +1,6 @@
 """The route for any optimizer: its own step, on sharded tensors.
 
-Every rank runs the whole step, and each write goes through to the shards. 16-bit parameters show their fp32
+Every rank runs the whole step, on the copies in shards/workspace.py. 16-bit parameters show their fp32
 masters meanwhile, since `p.copy_(p - small)` in 16 bits would lose the update.
 
 State that was not made from a sharded tensor is replaced by a sharded copy, but only where its optimizer cannot tell.
