@@ -11,6 +11,7 @@ from pathlib import Path
 import lightning as L
 import torch
 from adapters import with_adapters
+from chunked_loss import chunked_loss, require_plain_head
 from corpus import CorpusError, python_reference, read_columns, read_text
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from torch import Tensor
@@ -25,28 +26,48 @@ class LanguageModel(L.LightningModule):
         name: A Hugging Face name, or a folder.
         learning_rate: For AdamW.
         lora_rank: With a rank, only LoRA adapters are trained.
+        checkpointing: Whether backward computes each layer's activations again, so that they need not be kept.
+        loss_chunk: With a number of tokens, the logits are made for that many at a time.
     """
 
-    def __init__(self, name: str = "distilbert/distilgpt2", learning_rate: float = 1e-4, lora_rank: int = 0) -> None:
+    def __init__(
+        self,
+        name: str = "distilbert/distilgpt2",
+        learning_rate: float = 1e-4,
+        lora_rank: int = 0,
+        checkpointing: bool = False,
+        loss_chunk: int = 0,
+    ) -> None:
         super().__init__()
         self.save_hyperparameters()
         self.name, self.learning_rate, self.lora_rank = name, learning_rate, lora_rank
-        self.model = None
+        self.checkpointing, self.loss_chunk = checkpointing, loss_chunk
+        self.model, self.head_is_checked = None, False
 
     def configure_model(self) -> None:
         """What is built here is sharded as it is made, so it need not fit on a GPU."""
         if self.model is None:
             self.model = AutoModelForCausalLM.from_pretrained(self.name, dtype=torch.get_default_dtype()).train()
+            if self.checkpointing:
+                self.model.gradient_checkpointing_enable({"use_reentrant": False})
             if self.lora_rank:
                 self.model = with_adapters(self.model, self.lora_rank)
 
+    def loss_of(self, tokens: Tensor) -> Tensor:
+        if not self.loss_chunk:
+            return self.model(tokens, labels=tokens).loss
+        if not self.head_is_checked:
+            require_plain_head(self.model, tokens)
+            self.head_is_checked = True
+        return chunked_loss(self.model, tokens, self.loss_chunk)
+
     def training_step(self, tokens: Tensor) -> Tensor:
-        loss = self.model(tokens, labels=tokens).loss
+        loss = self.loss_of(tokens)
         self.log("loss", loss, prog_bar=True)
         return loss
 
     def validation_step(self, tokens: Tensor) -> None:
-        self.log("validation_loss", self.model(tokens, labels=tokens).loss, sync_dist=True)
+        self.log("validation_loss", self.loss_of(tokens), sync_dist=True)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), self.learning_rate)

@@ -8,9 +8,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from adapters import with_adapters
+from chunked_loss import chunked_loss, require_plain_head
 from corpus import CorpusError, docstrings_by_module, python_reference, read_columns, read_text
 
 from tests.support import oracle
+from tests.support.hugging_face import TEXT
 
 ROOT = Path(__file__).parents[1]
 CONFIGS = sorted((ROOT / "configs").glob("*.yaml"))
@@ -38,9 +41,36 @@ def _run(script, *arguments, devices=1):
     return output.getvalue()
 
 
+def tiny_causal(kind, **more):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(kind, **TEXT, num_key_value_heads=1, head_dim=8, **more)
+    return AutoModelForCausalLM.from_config(config)
+
+
+@pytest.mark.parametrize("chunk_tokens", [1, 5, 100])
+@pytest.mark.parametrize(("kind", "lora"), [("llama", False), ("llama", True), ("gpt2", False), ("gpt_neox", False)])
+def test_the_chunked_loss_is_the_models_own(kind, lora, chunk_tokens):
+    model, tokens = tiny_causal(kind).eval(), torch.randint(31, (2, 9))
+    model = with_adapters(model, 2) if lora else model
+    require_plain_head(model, tokens)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    losses = chunked_loss(model, tokens, chunk_tokens), model(tokens, labels=tokens).loss
+    torch.testing.assert_close(*((loss, torch.autograd.grad(loss, trained)) for loss in losses))
+
+
+@pytest.mark.parametrize(("kind", "more"), [("gemma2", {}), ("granite", {"logits_scaling": 2.0}), ("cohere", {})])
+def test_the_chunked_loss_refuses_a_model_that_changes_its_logits(kind, more):
+    with pytest.raises(ValueError, match="scales or caps"):
+        require_plain_head(tiny_causal(kind, **more), torch.randint(31, (2, 9)))
+
+
 @pytest.mark.parametrize("config", [None, *CONFIGS], ids=lambda path: path and path.name)
 def test_the_language_model_learns(ranks, tmp_path, config):
     model_folder, name = save_tiny_bert(tmp_path, causal=True), config and config.stem
+    if name == "long-context":  # BERT's head is more than one matrix.
+        tiny_causal("llama", initializer_range=0.2).save_pretrained(model_folder)
     arguments = [*(["--config", config] if config else []), f"--model.name={model_folder}", "--data.length=32"]
     arguments += ["--model.learning_rate=0.02", f"--trainer.default_root_dir={tmp_path}"]
     output, *_ = (ranks(2, 2) if name == "several-nodes" else ranks(1)).run(_run, "language_model.py", *arguments)
