@@ -21,7 +21,7 @@ from benchmarks.compare import report
 from benchmarks.compare.jobs import ROWS, SEQUENCE_TOKENS, SIZES
 from benchmarks.compare.report import Record
 from lightning_zero3 import cli
-from lightning_zero3.cli.estimate.documents import read_json
+from lightning_zero3.cli.documents import read_json
 from lightning_zero3.cli.estimate.hardware import hardware_of
 from lightning_zero3.cli.estimate.memory import CPU_PROCESS_BYTES, GPU_PROCESS_BYTES
 from lightning_zero3.engine.options import read_size

@@ -22,7 +22,7 @@ from lightning_zero3.tensor.layout import Span
 from lightning_zero3.tensor.sharded import ShardedTensor
 from lightning_zero3.tensor.view import values_of
 
-_CODES = {
+CODES = {
     torch.float64: "F64",
     torch.float32: "F32",
     torch.float16: "F16",
@@ -80,7 +80,6 @@ def plan(checkpoint: Mapping[str, Any], dtype: torch.dtype | None, prefix: str, 
         master = next((masters[name] for name in (first, *others) if name in masters), None)
         entries.append(_entry(new_names[first], tensors[first], master, dtype))
         ties.update((new_names[other], new_names[first]) for other in others)
-    entries.sort(key=lambda entry: -entry.dtype.itemsize)  # Each then starts aligned for its dtype.
     notable = {
         "These are not tensors, and are left out": [name for name in checkpoint[key] if name not in tensors],
         "These frozen weights are not in the checkpoint": list(extension.part(checkpoint, "frozen")),
@@ -91,18 +90,28 @@ def plan(checkpoint: Mapping[str, Any], dtype: torch.dtype | None, prefix: str, 
 
 def write(plan: Plan, file: IO[bytes], on_progress: Callable[[int], object]) -> None:
     header: dict[str, Any] = {"__metadata__": plan.ties | {"format": "pt"}}
+    entries = sorted(plan.entries, key=lambda entry: -entry.dtype.itemsize)  # Each then starts aligned for its dtype.
     end = 0
-    for entry in plan.entries:
+    for entry in entries:
         start, end = end, end + entry.nbytes
-        header[entry.name] = {"dtype": _CODES[entry.dtype], "shape": entry.tensor.shape, "data_offsets": [start, end]}
+        header[entry.name] = {"dtype": CODES[entry.dtype], "shape": entry.tensor.shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % _HEADER_ALIGNMENT_BYTES)
     file.write(len(text).to_bytes(8, "little") + text)
     pages = MappedPages()
-    for entry in plan.entries:
+    for entry in entries:
         for tile in _tiles(entry, pages):
             file.write(tile.view(torch.uint8).numpy().data)
             on_progress(tile.nbytes)
+
+
+def read(entry: Entry) -> Tensor:
+    """Return what would be written for an entry, in memory of its own."""
+    values, end = torch.empty(entry.tensor.numel(), dtype=entry.dtype), 0
+    for tile in _tiles(entry, MappedPages()):
+        start, end = end, end + len(tile)
+        values[start:end] = tile
+    return values.view(entry.tensor.shape)
 
 
 def _chosen_key(checkpoint: Mapping[str, Any], key: str | None) -> str:
@@ -148,7 +157,7 @@ def _identity(name: str, tensor: Tensor) -> Hashable:
 
 def _entry(name: str, tensor: Tensor, master: Tensor | None, dtype: torch.dtype | None) -> Entry:
     dtype = dtype if dtype and tensor.is_floating_point() else tensor.dtype
-    if dtype not in _CODES:
+    if dtype not in CODES:
         raise ValueError(f"{name} is of {dtype}, which safetensors cannot hold.")
     helps = master is not None and master.shape == tensor.shape and tensor.dtype in REST_DTYPE and dtype != tensor.dtype
     return Entry(name, tensor, master if helps else None, dtype)

@@ -9,8 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lightning_zero3.cli.estimate.choices import OFFLOADS, PRECISIONS, STATES
-from lightning_zero3.cli.estimate.documents import read_json
+from lightning_zero3.cli.documents import read_json
+from lightning_zero3.cli.estimate.cards import CARDS, card_named
+from lightning_zero3.cli.estimate.choices import GRADIENT_DTYPES, OFFLOADS, PRECISIONS, STATE_DTYPES, STATES
 from lightning_zero3.cli.estimate.hardware import Hardware, hardware_of
 from lightning_zero3.cli.estimate.shape import Shape, shape_of_count
 from lightning_zero3.cli.survey.facts import machine_report
@@ -35,7 +36,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--accumulate", metavar="N", default="1", help="batches in a step (default: 1)")
     add("--precision", type=_precision, choices=PRECISIONS, default="bf16-true", help="(default: bf16-true)")
     add("--optimizer", type=str.lower, choices=STATES, default="adamw", help="(default: adamw)")
+    add("--state-dtype", type=_dtype, choices=STATE_DTYPES, default="auto", help="the strategy's (default: auto)")
+    add("--gradient-dtype", type=_dtype, choices=GRADIENT_DTYPES, default="auto", help="the strategy's (default: auto)")
     add("--activation-checkpointing", action="store_true", help="of every layer")
+    add("--chunked-loss", action="store_true", help="the logits are made for a few tokens at a time")
     add("--trainable", metavar="SHARE", default="1", help="of the parameters, such as 0.5%% for LoRA (default: all)")
     add("--offload", type=str.lower, choices=OFFLOADS, default="auto", help="both of the strategy's (default: auto)")
     add("--device-memory", metavar="SIZE", default="auto", help="the strategy's `device_memory` (default: auto)")
@@ -44,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument("--machine", metavar="FILE", help="the saved output of `report --json`, best with --measure")
     source.add_argument("--measure", action="store_true", help="measure this machine's rates first")
     add = hardware.add_argument
+    add("--gpu", metavar="NAME", help=f"from its data sheet: {', '.join(card.name for card in CARDS)}")
     add("--gpus", metavar="N", help="in each node; 0 trains on the CPU")
     add("--nodes", metavar="N", default="1", help="(default: 1)")
     add("--gpu-memory", metavar="SIZE", help="of each GPU, such as 80GiB")
@@ -69,6 +74,10 @@ def _precision(text: str) -> str:
     return _ALIASES.get(text.lower(), text.lower())
 
 
+def _dtype(text: str) -> str:
+    return text.strip().lower().removeprefix("torch.").replace("bf16", "bfloat16")
+
+
 def _shape(model: str) -> Shape:
     if not model.strip():
         raise ValueError("The model is empty. Give a Hugging Face name, a folder, or a count such as 6.7B.")
@@ -92,6 +101,8 @@ def _training(arguments: argparse.Namespace, shape: Shape) -> Training:
     trainable, limit = read_share("--trainable", arguments.trainable), arguments.device_memory
     if trainable * max(shape.numels) < 1:
         raise ValueError(f"--trainable {arguments.trainable} leaves nothing of this model to train.")
+    if arguments.gradient_dtype != "auto" and arguments.precision != "bf16-true":
+        raise ValueError("--gradient-dtype bfloat16 is for --precision bf16-true, where DDP too sums in 16 bits.")
     return Training(
         tokens=tokens or max(_TOKENS, sequence),
         sequence=sequence,
@@ -102,6 +113,9 @@ def _training(arguments: argparse.Namespace, shape: Shape) -> Training:
         accumulate=read_count("--accumulate", arguments.accumulate, 1, 10**6),
         offload=arguments.offload,
         device_memory=None if limit.lower() == "auto" else read_bytes("--device-memory", limit, may_be_zero=True),
+        state_dtype=arguments.state_dtype,
+        gradient_dtype=arguments.gradient_dtype,
+        chunked_loss=arguments.chunked_loss,
     )
 
 
@@ -110,6 +124,9 @@ def _hardware(arguments: argparse.Namespace) -> tuple[Hardware, list[str]]:
     nvme, given = arguments.nvme, {"nodes": read_count("--nodes", arguments.nodes, 1, 10**5)}
     if arguments.gpus is not None:
         given["gpus"] = read_count("--gpus", arguments.gpus, 0, 1024)
+    card = None if arguments.gpu is None else card_named(arguments.gpu)
+    if card is not None:
+        given["gpu_bytes"] = card.nbytes
     if arguments.gpu_memory is not None:
         given["gpu_bytes"] = read_bytes("--gpu-memory", arguments.gpu_memory)
     if arguments.host_memory is not None:
@@ -125,7 +142,7 @@ def _hardware(arguments: argparse.Namespace) -> tuple[Hardware, list[str]]:
         report, source = read_json(Path(arguments.machine).expanduser()), repr(arguments.machine)
     else:
         raise ValueError("With --machine, --nvme takes a size, such as 2TB: a folder here says nothing of that disk.")
-    hardware = replace(hardware_of(report, source), **given)  # type: ignore[arg-type]
+    hardware = replace(hardware_of(report, source), card=card, **given)  # type: ignore[arg-type]
     if "gpu_bytes" in given and "gpus" not in given:
         hardware = replace(hardware, gpus=hardware.node_ranks)
     if arguments.offload in ("cpu", "none") and nvme is None:
@@ -139,18 +156,18 @@ def _hardware(arguments: argparse.Namespace) -> tuple[Hardware, list[str]]:
 
     problems = report.get("problems") if isinstance(report.get("problems"), dict) else {}
     notes = [f"{source} has a problem with {what}: {why}" for what, why in (problems or {}).items()]
-    if "gpu_bytes" in given and any(name.startswith("gpu_") for name in hardware.rates):
+    if "gpu_bytes" in given and not card and any(name.startswith("gpu_") for name in hardware.rates):
         notes.append("The GPU of --gpu-memory is as fast as the one that was measured.")
     return hardware, notes
 
 
 def _check(hardware: Hardware, arguments: argparse.Namespace, source: str) -> None:
     if hardware.gpus and not hardware.gpu_bytes:
-        raise ValueError(f"{source} has no usable GPU. Describe one with --gpu-memory, such as 80GiB.")
+        raise ValueError(f"{source} has no usable GPU. Describe one with --gpu or --gpu-memory, such as 80GiB.")
     if not hardware.host_bytes:
         raise ValueError(f"{source} has no free host memory that could be read. Give --host-memory.")
-    if not hardware.gpus and (arguments.gpu_memory or arguments.device_memory.lower() != "auto"):
-        raise ValueError("--gpu-memory and --device-memory are for GPUs. Describe some with --gpus and --gpu-memory.")
+    if not hardware.gpus and (arguments.gpu or arguments.gpu_memory or arguments.device_memory.lower() != "auto"):
+        raise ValueError("--gpu, --gpu-memory and --device-memory are for GPUs. Describe some with --gpus and --gpu.")
     if arguments.offload == "nvme" and not hardware.disk_bytes:
         raise ValueError("--offload nvme needs a disk. Give its folder or its size with --nvme.")
     if arguments.offload in ("cpu", "none") and hardware.disk_bytes:

@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
+from lightning_zero3.cli.estimate.choices import LOSS_CHUNK_TOKENS, STATES
 from lightning_zero3.cli.estimate.hardware import Hardware
 from lightning_zero3.cli.estimate.memory import Memory, memory_of
 from lightning_zero3.cli.estimate.remedies import remedies_for
@@ -29,6 +30,7 @@ def verdict(model: str, shape: Shape, training: Training, hardware: Hardware, no
         "fits": memory.fits,
         "model": {"name": model, "parameters": shape.numel, "trained": memory.trained_numel},
         "training": asdict(training),
+        "gpu": hardware.card and hardware.card.name,
         "gpus": hardware.gpus,
         "nodes": hardware.nodes,
         "memory": {tier.value: _tier(memory, tier, size, hardware) for tier, size in sizes.items() if size},
@@ -42,14 +44,17 @@ def describe(verdict: Verdict) -> list[str]:
     model, training, step, gpus = verdict["model"], verdict["training"], verdict["step"], verdict["gpus"]
     trained = f", {model['trained']:,} of them trained" * (training["trainable"] < 1)
     devices = f"{gpus} GPU{'s' * (gpus > 1)}" if gpus else "the CPU"
+    devices += f" ({verdict['gpu']})" * bool(verdict["gpu"])
+    dtypes = {"moments": training["state_dtype"], "sums": training["gradient_dtype"]}
+    stored = "".join(f", {what} in {dtype}" for what, dtype in dtypes.items() if dtype != "auto")
     nodes = f" in each of {verdict['nodes']} nodes" * (verdict["nodes"] > 1)
     lines = [
         f"{model['name']} {'fits' if verdict['fits'] else 'does not fit'} on {devices}{nodes}.",
-        f"  {model['parameters']:,} parameters{trained}, {training['precision']}, {training['optimizer']}",
+        f"  {model['parameters']:,} parameters{trained}, {training['precision']}, {training['optimizer']}{stored}",
         f"  {training['tokens']:,} tokens a batch in sequences of {training['sequence']:,}, "
         f"{'with' if training['checkpointing'] else 'without'} activation checkpointing"
-        + f", {training['accumulate']} batches a step"
-        * (training["accumulate"] > 1),
+        + ", the loss in chunks" * training["chunked_loss"]
+        + f", {training['accumulate']} batches a step" * (training["accumulate"] > 1),
     ]
     for name, tier in verdict["memory"].items():
         missing = f": {format_bytes(tier['missing_bytes'])} too little" * bool(tier["missing_bytes"])
@@ -73,7 +78,8 @@ def describe(verdict: Verdict) -> list[str]:
 def _tier(memory: Memory, tier: Tier, size_bytes: int, hardware: Hardware) -> dict[str, Any]:
     parts = {role.value: memory.buffers[tier][role] for role in Role}
     if tier is (Tier.DEVICE if hardware.gpus else Tier.HOST):
-        parts |= {"activations": memory.activation_bytes, "cached weights": memory.cache_bytes}
+        parts |= {"activations": memory.activation_bytes, "logits": memory.logit_bytes}
+        parts["cached weights"] = memory.cache_bytes
     rest = "data in transit" if tier is Tier.DEVICE else "the process and start-up"
     parts[rest] = memory.peaks[tier] - sum(parts.values())
     return {
@@ -97,7 +103,8 @@ def _assumptions(
     shape: Shape, training: Training, hardware: Hardware, memory: Memory, timing: Timing | None
 ) -> list[str]:
     assumed = timing.assumed_rates if timing else {}
-    rates = "; ".join(f"{RATES[name][0]}, {format_rate(name, rate)}" for name, rate in assumed.items())
+    of_the_card = {name: rate for name, rate in assumed.items() if hardware.card and name in hardware.card.rates}
+    others = {name: rate for name, rate in assumed.items() if name not in of_the_card}
     is_tight = memory.fits and memory.peaks[Tier.HOST] > _TIGHT_SHARE * hardware.host_bytes
     cases = [
         (True, "The model is uncompiled, uses fused attention, and keeps no cache of keys and values."),
@@ -106,13 +113,19 @@ def _assumptions(
             training.sequence > (shape.longest_sequence or training.sequence),
             f"The model takes sequences longer than the {shape.longest_sequence} tokens of its config.",
         ),
+        (training.chunked_loss, f"The loss takes {LOSS_CHUNK_TOKENS:,} tokens at a time, and recomputes their logits."),
+        (training.chunked_loss and not shape.logits, "--chunked-loss has no effect: this model has no logits."),
         (
-            timing
-            and hardware.gpus
-            and memory.offloaded_numel
-            and training.offload == "auto"
-            and not hardware.disk_bytes,
-            "Clipping fires. If not, early updates may shorten the step, in up to half of the spare host memory.",
+            training.state_dtype != "auto" and not STATES[training.optimizer],
+            "--state-dtype has no effect on plain SGD.",
+        ),
+        (
+            training.gradient_dtype != "auto" and training.accumulate * hardware.ranks == 1,
+            "--gradient-dtype has no effect: one rank with one batch a step sums nothing.",
+        ),
+        (
+            timing and training.state_dtype != "auto" and memory.offloaded_numel,
+            "Memory bounds the CPU's update of smaller moments too. With few cores, its arithmetic does.",
         ),
         (is_tight, "Nothing else needs the host's memory, which is nearly full. A disk tier would leave a margin."),
         (not hardware.gpus and training.offload == "none", "On the CPU, --offload none keeps shards in host memory."),
@@ -122,7 +135,17 @@ def _assumptions(
         ),
         (hardware.ranks > 1, "Several ranks are worked out on paper: no such run has been timed."),
         (timing, "Python is as fast as on a Xeon server: about 1 ms a step for each parameter tensor."),
-        (assumed, f"These rates are an H100 machine's, where --measure or --machine gave none: {rates}."),
+        (
+            hardware.card,
+            "The GPU is as its data sheet says, and reaches the share of each peak that an H100 does"
+            + f": {_listed(of_the_card)}" * bool(of_the_card)
+            + ".",
+        ),
+        (others, f"These rates are an H100 machine's, where --measure or --machine gave none: {_listed(others)}."),
         (memory.fits and not timing, "A step on the CPU has no estimate until its rates are known: add --measure."),
     ]
     return [text for applies, text in cases if applies]
+
+
+def _listed(rates: dict[str, float]) -> str:
+    return "; ".join(f"{RATES[name][0]}, {format_rate(name, rate)}" for name, rate in rates.items())

@@ -2,14 +2,17 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 
 import pytest
 import torch
 import transformers
+from chunked_loss import chunked_loss
 from torch.utils.flop_counter import FlopCounterMode
 
 from lightning_zero3.cli.estimate import memory
-from lightning_zero3.cli.estimate.activations import Activations, layer_bytes
+from lightning_zero3.cli.estimate.activations import Activations, activations_of, layer_bytes
+from lightning_zero3.cli.estimate.choices import LOSS_CHUNK_TOKENS
 from lightning_zero3.cli.estimate.hardware import CONTEXT_BYTES, Hardware
 from lightning_zero3.cli.estimate.pretrained import shape_of_pretrained
 from lightning_zero3.cli.estimate.shape import Shape
@@ -72,14 +75,27 @@ def test_a_layers_activations_are_those_that_autograd_saves(tmp_path, kind, prec
     assert TOKENS.numel() * layer_bytes(shape, training) == pytest.approx(real, rel=0.05)  # Statistics are left out.
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
-def test_the_flops_are_those_that_torch_counts(tmp_path, checkpointing):
+@pytest.mark.parametrize("chunked", [False, True])
+def test_the_peak_at_the_loss_is_what_torch_allocates(tmp_path, monkeypatch, chunked):
+    monkeypatch.setitem(CONFIGS, "llama", GATED | {"vocab_size": 4000})
+    (model, shape), tokens = built("llama", 1, tmp_path), torch.randint(100, (16, 256))
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    with torch.profiler.profile(profile_memory=True) as profile:
+        (chunked_loss(model, tokens, LOSS_CHUNK_TOKENS) if chunked else model(tokens, labels=tokens).loss).backward()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    real = max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+    planned = activations_of(shape, Training(tokens.numel(), 256, "32-true", checkpointing=True, chunked_loss=chunked))
+    assert planned.peak_bytes == pytest.approx(real, rel=0.1) and planned.logit_bytes > real / 2
+
+
+@pytest.mark.parametrize(("checkpointing", "chunked"), [(False, False), (True, False), (True, True)])
+def test_the_flops_are_those_that_torch_counts(tmp_path, checkpointing, chunked):
     model, shape = built("llama", 2, tmp_path)
     if checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     with FlopCounterMode(display=False) as counter:
-        model(TOKENS, labels=TOKENS).loss.backward()
-    training = Training(TOKENS.numel(), 8, "32-true", checkpointing=checkpointing)
+        (chunked_loss(model, TOKENS, 4) if chunked else model(TOKENS, labels=TOKENS).loss).backward()
+    training = Training(TOKENS.numel(), 8, "32-true", checkpointing=checkpointing, chunked_loss=chunked)
     hardware = Hardware(0, 0, 10**12, rates={"cpu_matmul_float32": 1, "cpu_copy": 1e19})  # So a second is a FLOP.
     timing = timing_of(shape, training, hardware, memory.memory_of(shape, training, hardware))
     assert timing.seconds == pytest.approx(counter.get_total_flops(), rel=0.03)  # Attention is 2% of either.
@@ -95,7 +111,8 @@ def usage_of_a_run(training, capacity):
 
     settings = {"precision": training.precision, "accumulate_grad_batches": training.accumulate, "max_epochs": 1}
     with planning_on(Card(capacity)):
-        trainer = make_trainer(CHUNKS, limit_train_batches=2 * training.accumulate, gradient_clip_val=1e-6, **settings)
+        options = CHUNKS | {"state_dtype": training.state_dtype, "gradient_dtype": training.gradient_dtype}
+        trainer = make_trainer(options, limit_train_batches=2 * training.accumulate, gradient_clip_val=1e-6, **settings)
         trainer.fit(program := Program())
     return program.usage
 
@@ -106,6 +123,8 @@ def usage_of_a_run(training, capacity):
         {},
         {"precision": "bf16-true"},
         {"precision": "bf16-true", "accumulate": 2},
+        {"precision": "bf16-true", "accumulate": 2, "gradient_dtype": "bfloat16", "state_dtype": "int8"},
+        {"state_dtype": "bfloat16"},
         {"precision": "bf16-mixed", "optimizer": "sgd-momentum"},
         {"precision": "64-true", "optimizer": "sgd"},
     ],

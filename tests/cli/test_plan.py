@@ -104,6 +104,8 @@ def test_counts_and_sizes_are_read_as_typed(plan, count):
         ("7B --activation-checkpointing", "--nvme"),
         ("2B --activation-checkpointing --offload none", "--offload auto"),
         ("1B --tokens 500000 --sequence 500000", "--gpu-memory"),
+        ("6B --activation-checkpointing", "--state-dtype bfloat16"),
+        ("9B --activation-checkpointing --accumulate 8", "--state-dtype int8 --gradient-dtype bfloat16"),
         ("40B --tokens 8192", "--host-memory 82GB --nvme"),
     ],
 )
@@ -112,6 +114,50 @@ def test_every_remedy_makes_it_fit(plan, work, expected):
     assert not result["fits"] and result["step"] is None
     assert any(expected in remedy for remedy in result["remedies"])
     assert all(plan(*work.split(), *CARD, *remedy.split())["fits"] for remedy in result["remedies"])
+
+
+def test_long_context_shows_its_logits_and_needs_no_larger_gpu(plan, tmp_path):
+    saved(tmp_path / "config.json", llama(4096, 14336, 32, 8) | {"vocab_size": 128_256})
+    work = [tmp_path, "--sequence=65536", "--gpus=2", "--gpu-memory=48GB", "--host-memory=256GB"]
+    result = plan(*work, "--activation-checkpointing")
+    assert result["memory"]["device"]["parts"]["logits"] == 3 * 4 * 65536 * 128_256
+    assert result["remedies"] == ["--chunked-loss", "--gpu-memory 123GB"]
+    assert plan(*work)["remedies"] == ["--activation-checkpointing --chunked-loss"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "name", "gib"),
+    [
+        ("rtx3090", "RTX 3090", 24),
+        ("NVIDIA GeForce RTX 4090", "RTX 4090", 24),
+        ("5090", "RTX 5090", 32),
+        ("RTX A6000", "A6000", 48),
+        ("l40s 48GB", "L40S", 45),
+        ("a100", "A100", 80),
+        ("NVIDIA A100-SXM4-40GB", "A100 40GB", 40),
+        ("NVIDIA H100 80GB HBM3", "H100", 80),
+        ("h200", "H200", 141),
+    ],
+)
+def test_a_gpu_is_named_as_people_name_it(plan, typed, name, gib):
+    result = plan("1B", "--gpu", typed, "--host-memory=64GB")
+    assert result["gpu"] == name and result["memory"]["device"]["size_bytes"] == pytest.approx(gib * 2**30, rel=0.02)
+    assert sum("data sheet" in text for text in result["assumptions"]) == 1
+
+
+def test_a_named_gpu_takes_the_place_of_the_measured_one(plan, tmp_path):
+    machine = saved(tmp_path / "h100.json", H100 | {"rates": {"gpu_matmul_bfloat16": 750e12, "cpu_update": 3.7e9}})
+    work = ["1B", "--machine", machine, "--tokens=8192", "--activation-checkpointing"]
+    measured, named, slower = (plan(*work, *flags)["step"] for flags in ([], ["--gpu=H100"], ["--gpu=4090"]))
+    assert named["seconds"] == pytest.approx(measured["seconds"]) and slower["seconds"] > 3 * named["seconds"]
+    assert "gpu_matmul_bfloat16" in slower["assumed_rates"] and "cpu_update" not in slower["assumed_rates"]
+
+
+@pytest.mark.parametrize("flags", ["--gradient-dtype BF16", "--state-dtype torch.int8 --optimizer sgd"])
+def test_a_dtype_without_effect_is_reported(plan, flags):
+    result = plan("1B", *CARD, *flags.split())
+    assert result["memory"] == plan("1B", *CARD, *flags.split()[2:])["memory"]
+    assert any(f"{flags.split()[0]} has no effect" in text for text in result["assumptions"])
 
 
 @pytest.mark.parametrize("flags", ["", "--offload nvme", "--gpus 4", "--gpus 2 --nodes 2", "--gpus 4 --offload nvme"])
@@ -159,6 +205,10 @@ def test_a_file_in_another_encoding_is_refused(refusal, tmp_path):
         ("./absent", "does not exist"),
         ("1B --gpu-memory 80", "with its unit"),
         ("1B --tokens 8 --sequence 512", "at least --sequence"),
+        ("1B --gpu 4", "the number of cards with --gpus"),
+        ("1B --gpu H100-PCIe", "knows RTX 3090"),
+        ("1B --gpu H100 --gpus 0", "for GPUs"),
+        ("1B --gradient-dtype bfloat16 --precision 32", "is for --precision bf16-true"),
         ("1B --trainable 5", "0.5%"),
         ("1B --trainable 1e-30", "nothing"),
         ("1B --offload nvme", "needs a disk"),
@@ -209,7 +259,7 @@ def test_a_models_own_code_is_never_run(plan, refusal, tmp_path):
 
 def test_only_the_config_is_asked_of_the_hub(plan, tmp_path, monkeypatch):
     files = {("someone/model", "config.json"): saved(tmp_path / "config.json", SMALL)}
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *key: files[key])
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *key, **_: files[key])
     assert plan("someone/model", *CARD)["model"]["parameters"] == 1_100_048_384  # TinyLlama's.
 
 

@@ -5,6 +5,7 @@ The operators are those of transformers' models, uncompiled and with fused atten
 
 from typing import NamedTuple
 
+from lightning_zero3.cli.estimate.choices import LOSS_CHUNK_TOKENS
 from lightning_zero3.cli.estimate.shape import Shape
 from lightning_zero3.cli.estimate.training import Training
 
@@ -13,6 +14,7 @@ class Activations(NamedTuple):
     saved_bytes: int  # When forward ends, the loss aside.
     peak_bytes: int
     backward_bytes: int  # What is still held while backward produces the gradients.
+    logit_bytes: int = 0  # Their part of the peak, with what the loss makes of them. Nothing if the peak is in a layer.
 
 
 def activations_of(shape: Shape, training: Training) -> Activations:
@@ -23,8 +25,16 @@ def activations_of(shape: Shape, training: Training) -> Activations:
         saved, recomputed = shape.layers * layer, 0
     gradients = 2 * tokens * shape.mlp_width * training.compute_dtype.itemsize  # Into and out of one operator.
     in_a_layer = recomputed + gradients + max(shape.numels) * training.dtype.itemsize
-    at_the_loss = tokens * (loss_bytes(shape, training) + _norm_bytes(shape, training, readers=1))
-    return Activations(saved, saved + max(at_the_loss, in_a_layer), saved * training.checkpointing + in_a_layer)
+    logits = min(tokens, LOSS_CHUNK_TOKENS if training.chunked_loss else tokens) * loss_bytes(shape, training)
+    at_the_loss = logits + tokens * _norm_bytes(shape, training, readers=1)
+    if training.chunked_loss and training.trainable == 1:  # The head's gradient from this chunk, and the sum so far.
+        at_the_loss += 2 * shape.logits * shape.hidden * training.dtype.itemsize
+    return Activations(
+        saved_bytes=saved,
+        peak_bytes=saved + max(at_the_loss, in_a_layer),
+        backward_bytes=saved * training.checkpointing + in_a_layer,
+        logit_bytes=logits * (at_the_loss >= in_a_layer),
+    )
 
 
 def layer_bytes(shape: Shape, training: Training) -> int:

@@ -11,3 +11,6 @@ PRECISIONS = {  # The dtype that a parameter shows, and the one that matrices ar
 # The tensors of state that a fused optimizer keeps for each parameter.
 STATES = {"adamw": 2, "adam": 2, "sgd": 0, "sgd-momentum": 1, "adagrad": 1, "rmsprop": 1, "lion": 1}
 OFFLOADS = ("auto", "cpu", "nvme", "none")
+STATE_DTYPES = {"auto": None, "bfloat16": 2, "int8": 1}  # The bytes of a moment, if they are not the master's.
+GRADIENT_DTYPES = ("auto", "bfloat16")
+LOSS_CHUNK_TOKENS = 1024  # As in configs/long-context.yaml.

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from lightning_zero3.cli.estimate.cards import Card
 from lightning_zero3.cli.survey import FORMAT, RATES
 
 # What CUDA holds outside torch's tensors: a 1.1B Llama on an H100 took 12.9 GB of the card with 11.8 GB allocated.
@@ -19,6 +20,7 @@ class Hardware:
     disk_bytes: int = 0
     nodes: int = 1
     rates: Mapping[str, float] = field(default_factory=dict)  # Only the measured ones.
+    card: Card | None = None  # Its rates come before those that were measured, which are another card's.
 
     @property
     def node_ranks(self) -> int:

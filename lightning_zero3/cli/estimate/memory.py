@@ -30,7 +30,8 @@ class Memory:
     buffers: dict[Tier, Counter[Role]]
     peaks: dict[Tier, int]
     shortages: dict[Tier, int]  # Empty if the model fits.
-    activation_bytes: int
+    activation_bytes: int  # At their peak, without the logits.
+    logit_bytes: int
     cache_bytes: int
     fetched_bytes: int  # The weights that one pass reads and that are not on its GPU for good.
     trained_numel: int
@@ -97,7 +98,8 @@ def memory_of(shape: Shape, training: Training, hardware: Hardware) -> Memory:
             Tier.DISK: on_disk.total(),
         },
         shortages={tier: nbytes for tier, nbytes in shortages.items() if nbytes > 0},
-        activation_bytes=activations.peak_bytes,
+        activation_bytes=activations.peak_bytes - activations.logit_bytes,
+        logit_bytes=activations.logit_bytes,
         cache_bytes=cache_bytes,
         fetched_bytes=fetched_bytes,
         trained_numel=sum(chunk.numel for chunk in chunks if chunk.trained),

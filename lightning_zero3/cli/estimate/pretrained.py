@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_zero3.cli.estimate.documents import read_json
+from lightning_zero3.cli.documents import read_json
 from lightning_zero3.cli.estimate.shape import Shape
+from lightning_zero3.cli.huggingface import configs
 
-_MOST_LAYERS, _MOST_EXPERTS = 1_000, 10_000  # Even on the meta device, each takes time to build.
 _MLP_WIDTHS = ("intermediate_size", "n_inner", "d_ff", "ffn_dim", "encoder_ffn_dim", "ffn_hidden_size", "hidden_dim")
-_EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
 _GATES = ("gate_proj", "gate_up_proj", ".w3.", ".wi_1.")
 _WRITTEN_OUT = ("gelu_new", "gelu_fast")  # These run as separate operators, which keep three more tensors.
 _WAY_OUT = "Give the parameter count instead, such as 6.7B."
@@ -21,19 +20,13 @@ _WAY_OUT = "Give the parameter count instead, such as 6.7B."
 def shape_of_pretrained(name: str) -> Shape:
     """Return the shape of the model `name`: a folder, a config file, or a model on the Hub."""
     try:
-        import transformers
+        transformers = configs.library("transformers", f"Reading {name!r}")
     except ImportError as error:
-        raise ImportError(f"Reading {name!r} needs `pip install transformers` ({error}). {_WAY_OUT}") from error
+        raise ImportError(f"{error} {_WAY_OUT}") from error
 
     settings = read_json(_config_file(name))
-    kind = settings.get("model_type")
-    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
-        raise ValueError(
-            f"transformers {transformers.__version__} does not know the model type of {name!r}, {kind!r}, and a "
-            f"model's own code is never run. {_WAY_OUT}"
-        )
     try:
-        config = transformers.AutoConfig.for_model(**_vetted(settings))
+        config = configs.model_config(settings)
         shape = _shape(config, _build(transformers, config), settings.get("tie_word_embeddings") is False)
     except Exception as error:  # A model's constructor may raise anything at a config that it does not like.
         raise ValueError(f"Cannot plan {name!r}: {str(error).rstrip('.')}. {_WAY_OUT}") from error
@@ -42,36 +35,15 @@ def shape_of_pretrained(name: str) -> Shape:
 
 
 def _config_file(name: str) -> Path:
-    path = Path(name).expanduser()
-    if path.is_dir() and not (path / "config.json").exists():
-        raise ValueError(f"{name!r} has no config.json. For an adapter, give its base model and --trainable.")
-    if path.exists():
-        return path / "config.json" if path.is_dir() else path
-    if name.startswith(("/", ".", "~")) or name.endswith(".json"):
-        raise ValueError(f"{name!r} does not exist.")
+    if (path := Path(name).expanduser()).is_file():
+        return path
     try:
-        from huggingface_hub import hf_hub_download
-
-        return Path(hf_hub_download(name, "config.json"))
-    except Exception as error:  # The Hub's client has its own errors, and those of whichever library does its HTTP.
-        cause = str(error).strip().partition("\n")[0]
-        raise ValueError(
-            f"{name!r} is not a folder or a parameter count such as 6.7B, and the Hugging Face Hub gave no config "
-            f"for it ({cause}). A gated model needs `hf auth login`."
-        ) from error
-
-
-def _vetted(settings: dict[str, Any]) -> dict[str, Any]:
-    """Check a config's sizes, and drop keys that could fetch code: `attn_implementation` may name a Hub kernel."""
-    for key, value in settings.items():
-        most = _MOST_EXPERTS if key in _EXPERTS else _MOST_LAYERS if key.endswith(("layers", "layer")) else None
-        if most and isinstance(value, int) and value > most:
-            raise ValueError(f"its {key} is {value:,}, and the limit is {most:,}")
-    return {
-        key: _vetted(value) if isinstance(value, dict) else value
-        for key, value in settings.items()
-        if "_implementation" not in key and key not in ("auto_map", "quantization_config")
-    }
+        found = configs.find(name, configs.MODEL)
+    except ValueError as error:
+        raise ValueError(f"{error} {_WAY_OUT}") from error
+    if found is None:
+        raise ValueError(f"{name!r} has no config.json. For an adapter, give its base model and --trainable.")
+    return found
 
 
 def _build(transformers: Any, config: Any) -> nn.Module:
@@ -94,7 +66,7 @@ def _shape(config: Any, model: Any, untied: bool) -> Shape:
         layers += _first(text, "num_decoder_layers", "decoder_layers") or layers
     head_width = _first(text, "head_dim", "d_kv") or hidden // heads
     expert_width = _first(text, "moe_intermediate_size", *_MLP_WIDTHS) or 4 * hidden
-    experts = _first(text, *_EXPERTS) or 1
+    experts = _first(text, *configs.EXPERTS) or 1
     activation = next(filter(None, (getattr(text, key, None) for key in ("hidden_act", "activation_function"))), None)
     head, numels = model.get_output_embeddings(), [parameter.numel() for parameter in model.parameters()]
     if untied and head is not None and head.weight is model.get_input_embeddings().weight:

@@ -19,15 +19,26 @@ _MOST_GPU_GB = 300  # About the largest card that is sold.
 
 
 def remedies_for(shape: Shape, training: Training, hardware: Hardware) -> list[str]:
-    """Return single changes that make the model fit. If none does, cut GPU memory first and add changes to that."""
-    if singles := list(_changes(shape, training, hardware)):
-        return singles
-    flags = []
-    for flag, fields in [*_leaner(training), *_smaller_batches(training)[-1:]]:
-        if Tier.DEVICE in memory_of(shape, training, hardware).shortages:
-            training = replace(training, **fields)
-            flags.append(flag)
-    if Tier.DEVICE in memory_of(shape, training, hardware).shortages:
+    """Return the changes that make the model fit, single ones first, and those that need a larger GPU last."""
+    singles = list(_changes(shape, training, hardware))
+    is_one_enough = any(memory_of(shape, replace(training, **new), hardware).fits for _, new in _leaner(training))
+    several = [] if is_one_enough else _beginning_with_the_gpu(shape, training, hardware, bool(singles))
+    return sorted(dict.fromkeys(singles + several), key=lambda flags: "--gpu-memory" in flags)
+
+
+def _beginning_with_the_gpu(shape: Shape, training: Training, hardware: Hardware, has_others: bool) -> list[str]:
+    """Return remedies that first make every change that spares the GPU's memory, and then one more if need be."""
+
+    def shortage(training: Training) -> int:
+        return memory_of(shape, training, hardware).shortages.get(Tier.DEVICE, 0)
+
+    flags, changes = [], [*_leaner(training), *_smaller_batches(training)[-1:]]
+    for _ in range(2):  # A change can help only once another has moved the peak: the loss's, after checkpointing.
+        for flag, fields in changes:
+            if shortage(changed := replace(training, **fields)) < shortage(training):
+                training = changed
+                flags.append(flag)
+    if shortage(training) and not (has_others and list(_changes(shape, training, hardware))):
         gb = _least_gb(shape, training, replace(hardware, host_bytes=_MOST_GB * _GB), "gpu_bytes", _MOST_GPU_GB)
         if gb is None:
             return []
@@ -39,13 +50,24 @@ def remedies_for(shape: Shape, training: Training, hardware: Hardware) -> list[s
 
 
 def _leaner(training: Training) -> list[Change]:
+    """Return the changes that can spare the GPU's memory, with those that keep the numbers first."""
     changes: list[Change] = [
         ("--offload auto", {"offload": "auto"}),
         ("--device-memory auto", {"device_memory": None}),
         ("--activation-checkpointing", {"checkpointing": True}),
+        ("--chunked-loss", {"chunked_loss": True}),
         ("--precision bf16-true", {"precision": "bf16-true"}),
     ]
     return [(flag, fields) for flag, fields in changes if replace(training, **fields) != training]
+
+
+def _smaller_dtypes(training: Training) -> list[list[Change]]:
+    """Return the changes to the moments and those to the sums, each from the mildest on."""
+    moments: list[Change] = [(f"--state-dtype {name}", {"state_dtype": name}) for name in ("bfloat16", "int8")]
+    if training.precision != "bf16-true":
+        return [moments]
+    flag, fields = "--gradient-dtype bfloat16", {"gradient_dtype": "bfloat16"}
+    return [[*moments, (f"{moments[-1][0]} {flag}", moments[-1][1] | fields)], [(flag, fields)]]
 
 
 def _smaller_batches(training: Training) -> list[Change]:
@@ -58,7 +80,8 @@ def _smaller_batches(training: Training) -> list[Change]:
 def _changes(shape: Shape, training: Training, hardware: Hardware) -> Iterator[str]:
     """Yield the smallest change of each kind that makes the model fit."""
     adapters: list[Change] = [("--trainable 1%", {"trainable": 0.01})] * (training.trainable > 0.01)
-    for choices in (*([each] for each in _leaner(training)), _smaller_batches(training), adapters):
+    leaner = [[each] for each in _leaner(training)]
+    for choices in (*leaner, *_smaller_dtypes(training), _smaller_batches(training), adapters):
         yield from [flag for flag, new in choices if memory_of(shape, replace(training, **new), hardware).fits][:1]
     if training.offload in ("auto", "nvme"):
         yield from _with_a_disk(shape, training, hardware)

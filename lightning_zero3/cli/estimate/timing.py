@@ -75,19 +75,21 @@ class Timing:
 class _Clock:
     """Turns amounts into seconds, and notes each rate that it has to assume."""
 
-    def __init__(self, measured: Mapping[str, float]) -> None:
-        self._measured = measured
+    def __init__(self, hardware: Hardware) -> None:
+        of_the_card = hardware.card.rates if hardware.card else {}
+        self._measured = {name: rate for name, rate in hardware.rates.items() if name not in of_the_card}
+        self._defaults = ASSUMED_RATES | of_the_card
         self.assumed: dict[str, float] = {}
 
     def __call__(self, amount: float, rate: str) -> float:
         if amount <= 0:
             return 0.0
-        return amount / (self._measured.get(rate) or self.assumed.setdefault(rate, ASSUMED_RATES[rate]))
+        return amount / (self._measured.get(rate) or self.assumed.setdefault(rate, self._defaults[rate]))
 
 
 def timing_of(shape: Shape, training: Training, hardware: Hardware, memory: Memory) -> Timing | None:
     """Estimate a step's time. Return None on a CPU that has not been measured: CPUs differ too much to assume."""
-    device, clock = "gpu" if hardware.gpus else "cpu", _Clock(hardware.rates)
+    device, clock = "gpu" if hardware.gpus else "cpu", _Clock(hardware)
     matmul, copy = f"{device}_matmul_{PRECISIONS[training.precision][1]}", f"{device}_copy"
     if not {matmul, copy} <= hardware.rates.keys() | ASSUMED_RATES.keys():
         return None
@@ -140,6 +142,7 @@ def _compute_seconds(shape: Shape, training: Training, clock: _Clock, matmul: st
     # products to forward's two. Recomputation stops before a layer's last matrix, whose result is not kept.
     backward_s = (layers_s + head_s) * (1 + training.trainable) + 2.5 * attention_s + _BACKWARD_MOVES * move_s
     recomputing_s = stack_s - layers_s * matrices[-1] / sum(matrices) if training.checkpointing else 0
+    recomputing_s += (head_s + loss_s / 2) * training.chunked_loss
     return stack_s + head_s + loss_s / 2, backward_s + recomputing_s + loss_s / 2
 
 
@@ -161,7 +164,8 @@ def _traffic_seconds(
         forward["PCIe"] = clock(fetched_bytes, "to_gpu")
         backward["PCIe"] = clock(max(fetched_bytes, leaving_bytes), "both_ways" if leaving_bytes else "to_gpu")
     if ranks * training.accumulate > 1:  # A sum passes through a tile, and is read and written.
-        summed_bytes = leaving_numel / hardware.nodes * (2 * training.dtype.itemsize + 8)
+        sum_bytes = training.parameter_bytes(True, ranks)[Role.GRADIENTS]
+        summed_bytes = leaving_numel / hardware.nodes * 2 * (training.dtype.itemsize + sum_bytes)
         backward["host memory"] = _host_seconds(summed_bytes, clock)
     if ranks > 1:
         link = "gloo" if not hardware.gpus else "between_nodes" if hardware.nodes > 1 else "between_gpus"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from lightning_zero3.cli.estimate.choices import PRECISIONS, STATES
+from lightning_zero3.cli.estimate.choices import PRECISIONS, STATE_DTYPES, STATES
 from lightning_zero3.ops.master import REST_DTYPE, master_dtype
 from lightning_zero3.shards.chunk import weight_dtype
 from lightning_zero3.storage.tiers import Role
@@ -22,6 +22,9 @@ class Training:
     accumulate: int = 1
     offload: str = "auto"
     device_memory: int | None = None
+    state_dtype: str = "auto"
+    gradient_dtype: str = "auto"
+    chunked_loss: bool = False
 
     @property
     def dtype(self) -> torch.dtype:
@@ -42,6 +45,7 @@ class Training:
         costs = Counter({Role.WEIGHTS: read_as.itemsize + (REST_DTYPE[read_as].itemsize if read_as != dtype else 0)})
         if trained:
             costs[Role.MASTERS] = REST_DTYPE[dtype].itemsize if dtype in REST_DTYPE else 0
-            costs[Role.GRADIENTS] = (master if ranks * self.accumulate > 1 else dtype).itemsize
-            costs[Role.STATE] = STATES[self.optimizer] * master.itemsize
+            sums_exactly = ranks * self.accumulate > 1 and self.gradient_dtype == "auto"
+            costs[Role.GRADIENTS] = (master if sums_exactly else dtype).itemsize
+            costs[Role.STATE] = STATES[self.optimizer] * (STATE_DTYPES[self.state_dtype] or master.itemsize)
         return costs

@@ -1,0 +1,84 @@
+"""Takes the frozen weights that a checkpoint left out from the model that they were loaded from."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from lightning_zero3.checkpoint import export, frozen
+from lightning_zero3.checkpoint.export import Entry
+from lightning_zero3.checkpoint.matching import listed
+from lightning_zero3.cli.documents import read_json
+from lightning_zero3.cli.huggingface import configs, conversions
+from lightning_zero3.cli.huggingface.weights import Weights, blank, computed
+
+SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
+_DTYPES = {code: dtype for dtype, code in export.CODES.items()}
+
+
+def left_out(model: Any, notes: Mapping[str, Any], source: str, revision: str | None, dtype: torch.dtype) -> Weights:
+    """Return the noted weights of `model` from the files of `source`, in `dtype`. Each is checked when it is read."""
+    if "quantization_config" in (configs.read(source, revision).model or {}):
+        raise ValueError(
+            f"The base model {source!r} is quantized. Give --base-model the weights that it was made from."
+        )
+    stored: Weights = {}
+    for path in _files(source, revision):
+        stored |= _weights_in(path, dtype)
+    base = conversions.as_loaded(model, stored)
+    for name, original in model.all_tied_weights_keys.items():  # A file has either one of a tied pair.
+        if tied := base.get(original) or base.get(name):
+            base = {name: tied, original: tied} | base
+    if unlike := [name for name in notes if name not in base or list(base[name].tensor.shape) != notes[name]["shape"]]:
+        raise _not_the_base(source, f"it lacks {listed(unlike)}, or has other shapes")
+
+    def checked(name: str) -> Entry:
+        def read() -> dict[str, Tensor]:
+            weight = nn.Parameter(export.read(base[name]), requires_grad=False)
+            if frozen.differing(nn.ParameterList([weight]), {"0": notes[name]}):
+                raise _not_the_base(source, f"its {name} has other values")
+            return {name: weight}
+
+        return computed({name: blank(notes[name]["shape"], base[name].dtype)}, read)[name]
+
+    alike: dict[tuple[int, str], Entry] = {}  # Tied weights stay one object, unless they differed in training.
+    return {name: alike.setdefault((id(base[name]), str(notes[name])), checked(name)) for name in notes}
+
+
+def _not_the_base(source: str, why: str) -> ValueError:
+    return ValueError(
+        f"{source!r} is not the base that the checkpoint was trained on: {why}. Give that one with --base-model. If "
+        "the program changed frozen weights before `fit`, export a checkpoint without `exclude_frozen_parameters`."
+    )
+
+
+def _files(source: str, revision: str | None) -> list[Path]:
+    if single := configs.find(source, SINGLE_FILE, revision):
+        return [single]
+    if not (index := configs.find(source, INDEX, revision)):
+        raise ValueError(f"The base model {source!r} has no {SINGLE_FILE} and no {INDEX}. Save it as safetensors.")
+    names = sorted(set(read_json(index).get("weight_map", {}).values()))
+    paths = {name: configs.find(source, name, revision) for name in names}
+    if absent := [name for name, path in paths.items() if path is None]:
+        raise ValueError(f"The base model {source!r} lacks {listed(absent)}, which its index names.")
+    return list(filter(None, paths.values()))
+
+
+def _weights_in(path: Path, dtype: torch.dtype) -> Weights:
+    def entry(name: str, header: Any) -> Entry:
+        def read() -> dict[str, Tensor]:
+            with safe_open(path, "pt") as file:  # A mapping of its own, whose pages go when the tensor does.
+                return {name: file.get_tensor(name)}
+
+        like = blank(header.get_shape(), _DTYPES.get(header.get_dtype(), dtype))
+        return replace(computed({name: like}, read)[name], dtype=dtype if like.is_floating_point() else like.dtype)
+
+    try:
+        with safe_open(path, "pt") as file:
+            return {name: entry(name, file.get_slice(name)) for name in list(file.keys())}
+    except SafetensorError as error:
+        raise ValueError(f"{path} is truncated or corrupt: {error}. Copy or download it again.") from error

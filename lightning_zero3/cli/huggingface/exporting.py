@@ -1,0 +1,192 @@
+"""Decides what `export --format hf` writes: a whole model, an adapter, or the two merged."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_zero3.checkpoint import export, extension
+from lightning_zero3.checkpoint.matching import listed
+from lightning_zero3.cli.huggingface import base_model, configs, conversions, skeleton
+from lightning_zero3.cli.huggingface.configs import Configs
+from lightning_zero3.cli.huggingface.folder import Contents
+from lightning_zero3.cli.huggingface.skeleton import Skeleton
+from lightning_zero3.cli.huggingface.weights import Weights, blanks_of, main_dtype
+
+_WRAPPERS = re.compile(r"(^|(?<=\.))(_orig_mod|_forward_module)\.")  # Of `torch.compile` and of Fabric.
+
+
+@dataclass(frozen=True)
+class Request:
+    output: Path
+    configs: list[str]
+    base_model: str | None
+    merge_lora: bool
+    prefix: str
+    dtype: torch.dtype | None
+    key: str | None
+
+
+def contents_of(checkpoint: Mapping[str, Any], request: Request) -> Contents:
+    plan = export.plan(checkpoint, request.dtype, "", request.key)
+    entries = {entry.name: entry for entry in plan.entries}
+    entries |= {name: entries[first] for name, first in plan.ties.items()}
+    saved = {_WRAPPERS.sub("", name): entry for name, entry in entries.items()}
+    notes = {_WRAPPERS.sub("", n): note for n, note in extension.part(checkpoint, "frozen").items() if n not in entries}
+    within = request.prefix and _WRAPPERS.sub("", request.prefix.removesuffix(".") + ".")
+    shapes = {name: tuple(entry.tensor.shape) for name, entry in saved.items()}
+    shapes |= {name: tuple(note["shape"]) for name, note in notes.items()}
+
+    lora_names = [name for name in shapes if name.startswith(within) and re.search(r"\.lora_(embedding_)?A\.", name)]
+    given, base = _configs(request, has_lora=bool(lora_names))
+    if given.adapter:
+        configs.library("peft", "A checkpoint with LoRA")
+        from lightning_zero3.cli.huggingface import adapters
+    adapter = adapters.Adapter(given.adapter, lora_names) if given.adapter else None
+    model = skeleton.find(_model_config(given), shapes, within, adapter.put_into if adapter else None)
+    trained = _Trained(model, _under(model, saved), _under(model, notes), base, request)
+    warnings = _about(model, [name for name in shapes if name.startswith(within)])
+
+    if adapter and not request.merge_lora:
+        names = adapter.saved_names(model.adapted)
+        found = trained.weights(names.values())
+        warnings += _about_the_base(trained, set(names.values()), _count_stepped(checkpoint), len(saved))
+        weights = {name: found[own] for name, own in names.items()}
+        what = f"a LoRA adapter for {model.class_name}"
+        return Contents(what, weights, True, lambda folder: adapter.save_config(model.bare, folder), warnings)
+    weights = adapters.merged(model.adapted, model.bare, trained.weights) if adapter else trained.weights(model.names)
+    if request.base_model and not trained.notes and request.configs and not adapter:
+        warnings.append("--base-model has no effect on the weights, since the checkpoint has them all.")
+    return _whole_model(model, weights, given.generation, warnings)
+
+
+@dataclass(frozen=True)
+class _Base:
+    source: str
+    revision: str | None
+
+
+@dataclass(frozen=True)
+class _Trained:
+    """The weights of the model as it was trained, wherever they are."""
+
+    model: Skeleton
+    saved: Weights
+    notes: dict[str, Any]  # Of those that were left out.
+    base: _Base | None
+    request: Request
+
+    def weights(self, names: Iterable[str]) -> Weights:
+        names = list(names)
+        found = self.saved | self._from_the_base([name for name in names if name in self.notes])
+        return {name: found[name] for name in names}
+
+    def _from_the_base(self, names: list[str]) -> Weights:
+        if not names:
+            return {}
+        if self.base is None:
+            raise ValueError(f"The checkpoint leaves out frozen weights, {listed(names)}. Give --base-model.")
+        bare_names = {name: name for name in names}
+        if self.model.adapted:
+            from lightning_zero3.cli.huggingface.adapters import bare_name
+
+            bare_names = {name: bare_name(name) for name in names}
+        notes = {bare_names[name]: self.notes[name] for name in names}
+        dtype = main_dtype(entry.tensor for entry in self.saved.values()) or torch.float32  # The run's.
+        found = base_model.left_out(self.model.bare, notes, self.base.source, self.base.revision, dtype)
+        cast = {id(e): replace(e, dtype=self.request.dtype or dtype) if e.dtype == dtype else e for e in found.values()}
+        return {name: cast[id(found[bare])] for name, bare in bare_names.items()}
+
+
+def _configs(request: Request, has_lora: bool) -> tuple[Configs, _Base | None]:
+    """Return the configs, and where the base model is. Its config serves if no other is given."""
+    given = Configs()
+    for source in request.configs:
+        if (found := configs.read(source)).model is None and found.adapter is None:
+            raise ValueError(f"{source!r} has no {configs.MODEL} and no {configs.ADAPTER}.")
+        given |= found
+    if has_lora and not given.adapter:
+        raise ValueError(
+            f"The checkpoint has a LoRA adapter. Give --config its {configs.ADAPTER}, as "
+            '`model.peft_config["default"].save_pretrained(folder)` writes it.'
+        )
+    if not has_lora and (given.adapter or request.merge_lora):
+        raise ValueError("The checkpoint has no LoRA adapter. Leave --merge-lora and the adapter's config out.")
+    base = _Base(request.base_model, None) if request.base_model else None
+    if given.adapter and base:
+        given = replace(given, adapter=given.adapter | {"base_model_name_or_path": base.source, "revision": None})
+    elif given.adapter and (named := given.adapter.get("base_model_name_or_path")):
+        base = _Base(str(named), given.adapter.get("revision"))
+    if base and Path(base.source).expanduser().resolve() == request.output.resolve():
+        raise ValueError(f"{request.output} is the base model, which would be lost. Give another folder.")
+    if not given.model and base:
+        given |= configs.read(base.source, base.revision)
+    return given, base
+
+
+def _model_config(given: Configs) -> Any:
+    if not given.model:
+        raise ValueError(
+            f"The model's {configs.MODEL} is needed. Give --config that file, its folder, or a Hugging Face name."
+        )
+    try:
+        return configs.model_config(given.model)
+    except Exception as error:  # A config's class may raise anything at values that it does not like.
+        raise ValueError(f"Cannot use the model's config: {str(error).rstrip('.')}.") from error
+
+
+def _under(model: Skeleton, named: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: named[model.prefix + name] for name in model.names if model.prefix + name in named}
+
+
+def _whole_model(
+    model: Skeleton, weights: Weights, generation: configs.Settings | None, warnings: list[str]
+) -> Contents:
+    config, ties = model.bare.config, model.bare.all_tied_weights_keys
+    untied = [name for name, original in ties.items() if weights[name] is not weights[original]]
+    # T5's flag also scales its output. transformers leaves two weights apart anyway, if a file has both.
+    if untied and not config.is_encoder_decoder:
+        warnings.append(f"The config ties {listed(untied)} to other weights, and training did not. It no longer does.")
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    else:
+        weights = {name: entry for name, entry in weights.items() if name not in ties or name in untied}
+    config.architectures = [model.class_name]
+    for each in filter(None, (config, *(getattr(config, name) for name in config.sub_configs))):
+        each.dtype = main_dtype(blanks_of(weights).values())
+
+    def save_configs(folder: Path) -> None:
+        config.save_pretrained(folder)
+        if model.bare.can_generate() and generation:
+            (folder / configs.GENERATION).write_text(json.dumps(generation, indent=2))
+        elif model.bare.can_generate():
+            model.bare.generation_config.save_pretrained(folder)
+
+    return Contents(f"a {model.class_name}", conversions.as_saved(model.bare, weights), False, save_configs, warnings)
+
+
+def _about(model: Skeleton, names: list[str]) -> list[str]:
+    warnings, own = [], {model.prefix + name for name in model.names}
+    if others := [name for name in names if name not in own]:
+        warnings.append(f"These are not part of the {model.class_name}, and are left out: {listed(others)}.")
+    if not model.is_named and (named := model.bare.config.architectures):
+        warnings.append(f"The config names {listed(named)}, but the weights are those of a {model.class_name}.")
+    return warnings
+
+
+def _about_the_base(trained: _Trained, in_adapter: set[str], stepped: int, in_checkpoint: int) -> list[str]:
+    """Warn if the adapter is not all that was trained. Checkpoints do not say what was, so there are two signs."""
+    parameters = dict(trained.model.adapted.get_base_model().named_parameters())
+    kept = [name for name in trained.saved if name in parameters and name not in in_adapter] if trained.notes else []
+    if not kept and stepped <= len(in_adapter) + in_checkpoint - len(trained.saved):
+        return []
+    such_as = f", such as {listed(kept)}" * bool(kept)
+    return [f"Weights outside the adapter were trained too{such_as}. The adapter lacks them: --merge-lora keeps them."]
+
+
+def _count_stepped(checkpoint: Mapping[str, Any]) -> int:
+    """Return the most parameters that any one optimizer has state for."""
+    return max((len(saved.get("state", ())) for saved in checkpoint.get("optimizer_states", ())), default=0)
