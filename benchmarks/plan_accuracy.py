@@ -18,15 +18,17 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.compare import report
-from benchmarks.compare.jobs import ROWS, SEQUENCE_TOKENS, SIZES
+from benchmarks.compare.jobs import ROWS, SIZES
 from benchmarks.compare.report import Record
 from lightning_zero3 import cli
 from lightning_zero3.cli.documents import read_json
-from lightning_zero3.cli.estimate.hardware import hardware_of
+from lightning_zero3.cli.estimate.choices import LOSS_CHUNK_TOKENS
+from lightning_zero3.cli.estimate.hardware import CONTEXT_BYTES, hardware_of
 from lightning_zero3.cli.estimate.memory import CPU_PROCESS_BYTES, GPU_PROCESS_BYTES
 from lightning_zero3.engine.options import read_size
 
 _TOLERANCES = {"step": 0.25, "GPU": 0.10, "host": 0.10}
+_DTYPES = ("state_dtype", "gradient_dtype")
 _OFFLOADS = ("offload_parameters", "offload_optimizer")
 
 
@@ -37,19 +39,17 @@ def why_not_comparable(record: Record) -> str | None:
     if record["kind"] == "check":
         return "a check, which holds a reference as well"
     if record["kind"] != "timing" or SIZES[record["size"]].masked:
-        return "only a Llama's steps of one size are planned"
+        return "only a causal model's steps of one size are planned"
+    if record.get("optimizer") or record.get("lora_rank") or record.get("loss_chunk") not in (None, LOSS_CHUNK_TOKENS):
+        return "`plan` has no flag for its optimizer, its adapters or its chunks of the loss"
     if record.get("ranks"):
         return "several ranks"
-    if record.get("card_limit_bytes"):
-        return "torch was limited to a part of the card"
     if not record["warm_up"]:
         return "its steps include the warm-up"
-    if others := options.keys() - {*_OFFLOADS, "device_memory", "host_memory", "nvme_path"}:
+    if others := options.keys() - {*_OFFLOADS, *_DTYPES, "device_memory", "host_memory", "nvme_path"}:
         return f"`plan` has no flag for {', '.join(sorted(others))}"
     if len({options.get(name, "auto") for name in _OFFLOADS}) > 1:
         return "`plan` has one flag for both offloads"
-    if any(phase["clip"] is None for phase in (*record["earlier"], record) if not phase.get("generate")):
-        return "`plan` assumes that clipping fires"
     if any((phase.get("most_tokens") or phase["tokens"]) > record["tokens"] for phase in record["earlier"]):
         return "the planner still kept room for an earlier, larger batch"
     return None
@@ -59,19 +59,10 @@ def planned(record: Record, machine: Path) -> dict[str, Any]:
     """What the command prints for the record's work, given a config as a user would give it."""
     size, options = SIZES[record["size"]], ROWS[record["row"]][1] | record["options"]
     hardware = hardware_of(read_json(machine), str(machine))
-    config = {
-        "model_type": "llama",
-        "vocab_size": size.vocabulary,
-        "hidden_size": size.hidden,
-        "intermediate_size": size.intermediate,
-        "num_hidden_layers": size.layers,
-        "num_attention_heads": size.heads,
-        "num_key_value_heads": size.key_value_heads,
-    }
     flags = {
         "machine": machine,
         "tokens": record["tokens"],
-        "sequence": min(SEQUENCE_TOKENS, record["tokens"]),
+        "sequence": min(record.get("sequence") or size.sequence_tokens, record["tokens"]),
         "precision": record["precision"],
         "accumulate": record["accumulation"],
         "offload": options.get("offload_optimizer", "auto"),
@@ -79,14 +70,18 @@ def planned(record: Record, machine: Path) -> dict[str, Any]:
         "nvme": (hardware.disk_bytes or "1TB") if "disk" in record["memory_usage"] else 0,
         "gpus": int("allocated_bytes" in record),
     }
+    flags |= {name.replace("_", "-"): options[name] for name in _DTYPES if name in options}
+    if limit_bytes := record.get("card_limit_bytes"):  # That is all torch's, and CUDA's own memory comes on top.
+        flags["gpu-memory"] = limit_bytes + CONTEXT_BYTES
     if record["held_bytes"]:
-        flags["gpu-memory"] = hardware.gpu_bytes - record["held_bytes"]
+        flags["gpu-memory"] = flags.get("gpu-memory", hardware.gpu_bytes) - record["held_bytes"]
     if "host_memory" in options:  # That is a budget for the model, and the flag is all that the process may have.
         process_bytes = GPU_PROCESS_BYTES if flags["gpus"] else CPU_PROCESS_BYTES
         flags["host-memory"] = read_size("host_memory", options["host_memory"]) + process_bytes
     words = [f"--{name}={value}" for name, value in flags.items()] + ["--activation-checkpointing"] * size.checkpointing
+    words += ["--chunked-loss"] * bool(record.get("loss_chunk"))
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()) as output:
-        Path(folder, "config.json").write_text(json.dumps(config))
+        Path(folder, "config.json").write_text(json.dumps(size.config))
         if cli.main(["plan", folder, "--json", *words]) == 1:
             sys.exit(1)
     return json.loads(output.getvalue())

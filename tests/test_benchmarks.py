@@ -15,7 +15,7 @@ import torch
 import lightning_zero3
 from benchmarks import plan_accuracy
 from benchmarks.compare import __main__ as command_line
-from benchmarks.compare import check, process, report, trace_summary, workload
+from benchmarks.compare import check, optimizers, process, report, trace_summary, workload
 from benchmarks.compare.jobs import CLIP, SIZES, Job, Phase, bytes_of
 from benchmarks.compare.phases import read_phase
 from benchmarks.compare.systems import plain
@@ -23,6 +23,10 @@ from benchmarks.compare.systems import plain
 ROOT = Path(__file__).parents[1]
 TINY = "--size tiny --device cpu --warm-up 1 --steps 2 --learning-rate 1e-3"
 SAME_NUMBERS = ["plain", "ddp", "zero3_offload", "fsdp2"]
+VARIED = {
+    "muon": "--size neox-tiny --optimizer muon",
+    "adapters": "--size moe-tiny --optimizer handwritten --lora 2 --loss-chunk 5 --sequence 8",
+}
 
 
 @pytest.fixture(autouse=True)
@@ -52,6 +56,10 @@ def folder(tmp_path_factory):
         " --tokens 16 generate=6 8-64,steps=5,validate=2 16,hold=1000000TB 16",
         f"run {TINY} --rows zero3_offload --tokens 16 --package {copy.parent}",
         f"run {TINY} --label ranks --ranks 2 --rows ddp zero3 fsdp2-gpu --precision 32-true --tokens 16",
+        *(
+            f"run {TINY} --label {label} --rows ddp zero3-cpu --precision 32-true --tokens 16 {flags}"
+            for label, flags in VARIED.items()
+        ),
     ]
     words = f"-m benchmarks.compare --records {folder}/records.jsonl {' + '.join(commands)}".split()
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
@@ -95,6 +103,23 @@ def test_several_ranks_do_the_same_work_and_count_their_traffic(records, row):
     assert ours["sent_bytes"] > 2 * sum(parameter.nbytes for parameter in workload.build(job).parameters())
     assert ours["collectives"]["gloo"] > ddp["collectives"]["gloo"] > 0
     assert "on each of 2 ranks" in report.markdown([ours, ddp], ["ddp"])
+
+
+@pytest.mark.parametrize("label", VARIED)
+def test_other_models_and_optimizers_do_the_same_work_as_under_ddp(records, label):
+    (ours,), (ddp,) = (of(records, row, label=label) for row in ("zero3-cpu", "ddp"))
+    assert ours["losses"] == pytest.approx(ddp["losses"], rel=1e-4) and ours["losses"][-1] < ours["losses"][0]
+    assert f"0.01, {ours['optimizer']}" in report.markdown([ours, ddp], ["ddp"])
+
+
+def test_the_handwritten_adamw_is_torchs():
+    settings = {"lr": 0.1, "betas": (0.9, 0.99), "eps": 1e-3, "weight_decay": 0.1}
+    weights = [torch.linspace(-1, 1, 7, dtype=torch.float64, requires_grad=True) for _ in range(2)]
+    for weight, name in zip(weights, ("handwritten", "adamw"), strict=True):
+        optimizer = optimizers.adamw_class(name)([weight], **settings)
+        for _ in range(4):
+            optimizer.step(lambda weight=weight: weight.exp().sum().backward())
+    torch.testing.assert_close(*weights)
 
 
 def test_each_phase_has_its_own_record(records):
@@ -210,7 +235,7 @@ def test_the_card_is_limited_to_its_share_of_the_gpu(monkeypatch):
 def test_plans_are_compared_only_with_work_that_they_describe(records):
     steady = of(records, "zero3-cpu", label="phases")[0]
     others = [
-        steady | {"card_limit_bytes": 24 * 10**9},
+        steady | {"optimizer": "muon"},
         steady | {"size": "bert-tiny"},
         *(of(records, "zero3-cpu", kind, "phases")[0] for kind in ("generation", "varying")),
     ]
@@ -274,6 +299,9 @@ def test_merged_records_give_ratios_and_tell_machines_apart(records, tmp_path, c
         "run --card much",
         "run --card 24GB --device cpu",
         "run --package benchmarks",
+        "run --optimizer muon --rows fsdp2",
+        "run --sequence 3000",
+        "run --size bert-tiny --tokens 16 --loss-chunk 4",
         "check --rows fsdp2",
     ],
 )

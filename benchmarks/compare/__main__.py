@@ -12,7 +12,7 @@ from itertools import groupby
 from pathlib import Path
 
 from benchmarks.compare import package, phases, prepare, report
-from benchmarks.compare.jobs import CLIP, ONE_RANK_ROWS, ROWS, SIZES, Job, bytes_of
+from benchmarks.compare.jobs import CLIP, ONE_RANK_ROWS, OPTIMIZERS, ROWS, SIZES, Job, bytes_of
 from benchmarks.compare.phases import read_clip, read_option, read_phase
 from benchmarks.compare.running import Runner
 
@@ -57,6 +57,10 @@ def _parser() -> argparse.ArgumentParser:
     _add_work(run, rows=None, steps=7, clips=[CLIP], learning_rate=1e-5)
     run.add_argument("--precision", choices=["bf16-true", "bf16-mixed", "32-true"], default="bf16-true")
     run.add_argument("--ranks", type=int, default=1, help="on this machine; they share GPUs if there are too few")
+    run.add_argument("--optimizer", choices=OPTIMIZERS, default="adamw")
+    run.add_argument("--lora", type=_positive, metavar="RANK", help="train adapters on all linear layers alone")
+    run.add_argument("--loss-chunk", type=_positive, metavar="TOKENS", help="make logits for that many at a time")
+    run.add_argument("--sequence", type=_positive, metavar="TOKENS", help="the most in one sequence")
     run.add_argument("--compile", action="store_true", help="each layer, with torch.compile")
     run.add_argument("--trace", nargs="?", const="build/traces", metavar="FOLDER", help="profile a step of each phase")
     run.add_argument("--card", type=bytes_of, metavar="SIZE", help="the most that torch may take of the GPU, as 24GB")
@@ -64,12 +68,19 @@ def _parser() -> argparse.ArgumentParser:
     check = commands.add_parser("check", help="compare our masters with those of torch's AdamW")
     _add_work(check, rows=_ROUTES, steps=2, clips=[CLIP, None], learning_rate=1e-4)
     check.set_defaults(precision="bf16-true", trace=None, compile=False, card=None, ranks=1)
+    check.set_defaults(optimizer="adamw", lora=None, loss_chunk=None, sequence=None)
 
     table = commands.add_parser("report", help="print the tables of any records")
     table.add_argument("files", nargs="*", type=Path, help="to merge; by default, that of --records")
     table.add_argument("--plot", type=Path, help="an SVG or PNG file to write")
     table.add_argument("--against", nargs="+", choices=ROWS, default=["reference", "zero3-cpu"], help="for the losses")
     return parser
+
+
+def _positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
 
 
 def _add_work(
@@ -95,6 +106,7 @@ def _add_work(
 def _jobs(command: argparse.Namespace) -> list[Job]:
     check = command.command == "check"
     size, counts = SIZES[command.size], {"warm_up": command.warm_up, "steps": command.steps}
+    size = size._replace(sequence_tokens=command.sequence or size.sequence_tokens)
     by_clip = [tuple(read_phase(t, size, counts | {"clip": clip}) for t in command.tokens) for clip in command.clip]
     first, *later = by_clip[0]
     if first.generate:
@@ -104,6 +116,10 @@ def _jobs(command: argparse.Namespace) -> list[Job]:
         raise ValueError(f"`--ranks` must be at least 1, and just that for {' and '.join(ONE_RANK_ROWS)}.")
     if check and (later or size.masked or any(ROWS[row][0] != "zero3" for row in rows)):
         raise ValueError("`check` takes one phase, a Llama, and only rows of this strategy.")
+    if (command.optimizer != "adamw" or command.lora) and not all(map(_takes_any_optimizer, rows)):
+        raise ValueError("`--optimizer` and `--lora` need `--rows` of floor, plain, ddp and this strategy's.")
+    if size.masked and (command.lora or command.loss_chunk):
+        raise ValueError("`--lora` and `--loss-chunk` need a causal language model.")
     if command.card is not None and (command.device == "cpu" or not command.card):
         raise ValueError("`--card` needs a GPU, and a size above 0.")
     folder = Path(command.package).resolve() if command.package else None
@@ -129,10 +145,18 @@ def _jobs(command: argparse.Namespace) -> list[Job]:
             package=folder and str(folder),
             label=command.label or (copy_name if ROWS[row][0] == "zero3" else None),
             ranks=command.ranks,
+            optimizer=command.optimizer,
+            lora_rank=command.lora,
+            loss_chunk=command.loss_chunk,
+            sequence=command.sequence,
         )
         for its_phases in by_clip
         for row in rows
     ]
+
+
+def _takes_any_optimizer(row: str) -> bool:
+    return ROWS[row][0] in ("plain", "zero3") and row != "reference"
 
 
 if __name__ == "__main__":

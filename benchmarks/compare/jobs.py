@@ -16,18 +16,44 @@ class Size(NamedTuple):
     heads: int
     key_value_heads: int
     checkpointing: bool
-    masked: bool = False  # BERT's masked language model, in the place of a Llama.
+    model_type: str = "llama"  # As transformers names it.
     sequence_tokens: int = SEQUENCE_TOKENS
+    more_settings: tuple[tuple[str, Any], ...] = ()
+
+    @property
+    def masked(self) -> bool:
+        return self.model_type == "bert"
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return {
+            "model_type": self.model_type,
+            "vocab_size": self.vocabulary,
+            "hidden_size": self.hidden,
+            "intermediate_size": self.intermediate,
+            "num_hidden_layers": self.layers,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.key_value_heads,
+            "use_cache": False,
+        } | dict(self.more_settings)
 
 
+_FEW_EXPERTS = (("num_experts", 4), ("num_experts_per_tok", 2), ("moe_intermediate_size", 16))
 SIZES = {
     "tiny": Size(256, 32, 64, 2, 4, 2, checkpointing=True),
     "1.1B": Size(32_000, 2048, 5632, 22, 32, 4, checkpointing=False),
     "6.7B": Size(32_000, 4096, 11008, 32, 32, 32, checkpointing=True),
+    "8B": Size(128_256, 4096, 14336, 32, 32, 8, checkpointing=True),
     "13B": Size(32_000, 5120, 13824, 40, 40, 40, checkpointing=True),
-    "bert-tiny": Size(256, 32, 64, 2, 4, 4, checkpointing=False, masked=True, sequence_tokens=16),
-    "bert-large": Size(30_522, 1024, 4096, 24, 16, 16, checkpointing=False, masked=True, sequence_tokens=128),
+    "32B": Size(32_000, 5120, 27648, 64, 40, 8, checkpointing=True),
+    "neox-tiny": Size(256, 32, 128, 2, 4, 4, checkpointing=True, model_type="gpt_neox"),
+    "neox-20B": Size(50_432, 6144, 24576, 44, 64, 64, checkpointing=True, model_type="gpt_neox"),
+    "moe-tiny": Size(256, 32, 64, 2, 4, 2, True, "qwen3_moe", more_settings=_FEW_EXPERTS),
+    "moe-7.6B": Size(32_000, 2048, 6144, 12, 32, 4, True, "qwen3_moe", more_settings=(("head_dim", 128),)),
+    "bert-tiny": Size(256, 32, 64, 2, 4, 4, checkpointing=False, model_type="bert", sequence_tokens=16),
+    "bert-large": Size(30_522, 1024, 4096, 24, 16, 16, checkpointing=False, model_type="bert", sequence_tokens=128),
 }
+OPTIMIZERS = ("adamw", "muon", "adamw8bit", "handwritten")
 CLIP = 0.01  # Far below the norms of these models, so that every step clips. At 1.0 some steps would not.
 
 _OFFLOADED = {"offload_parameters": "cpu", "offload_optimizer": "cpu"}
@@ -59,6 +85,13 @@ def bytes_of(size: str | int) -> int:
     if match is None:
         raise ValueError(f"{size!r} is not a number of bytes, or a size such as 24GB or 1.5GiB.")
     return round(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+
+
+def variations(record: dict[str, Any]) -> list[str]:
+    """How a record's work differs from a full fine-tune with AdamW."""
+    forms = {"optimizer": "{}", "lora_rank": "LoRA of rank {}", "sequence": "sequences of {:,}"}
+    forms["loss_chunk"] = "the loss in chunks of {:,}"
+    return [form.format(record[key]) for key, form in forms.items() if record.get(key)]
 
 
 @dataclass(frozen=True)
@@ -100,6 +133,14 @@ class Job:
     label: str | None = None
     ranks: int = 1
     rank: int = 0
+    optimizer: str = "adamw"
+    lora_rank: int | None = None
+    loss_chunk: int | None = None  # Tokens whose logits exist at once.
+    sequence: int | None = None  # Tokens, in the place of the size's own.
+
+    @property
+    def sequence_tokens(self) -> int:
+        return self.sequence or SIZES[self.size].sequence_tokens
 
     @property
     def family(self) -> str:
@@ -113,7 +154,7 @@ class Job:
     def tokens_by_step(self, phase: Phase) -> list[int]:
         """In a batch of each of the phase's training steps: the warm-up, the timed steps and the traced ones."""
         steps = 0 if phase.generate else phase.warm_up + phase.steps + self.traced_steps
-        draw, length = random.Random(0), SIZES[self.size].sequence_tokens
+        draw, length = random.Random(0), self.sequence_tokens
         drawn = [draw.randint(phase.tokens, phase.most_tokens or phase.tokens) for _ in range(steps)]
         return [tokens if tokens < length else round(tokens / length) * length for tokens in drawn]
 
@@ -126,6 +167,7 @@ class Job:
             *(f"{name}={value}" for name, value in self.options.items()),
             self.card_bytes and f"{self.card_bytes / 1e9:g} GB card",
             self.size,
+            *variations(self.describe(index)),
             f"generate={phase.generate}" if phase.generate else f"{tokens} tokens",
             self.accumulation > 1 and f"{self.accumulation} batches a step",
             self.ranks > 1 and f"{self.ranks} ranks",
@@ -142,6 +184,10 @@ class Job:
             "precision": self.precision,
             "accumulation": self.accumulation,
             "ranks": self.ranks if self.ranks > 1 else None,
+            "optimizer": self.optimizer if self.optimizer != "adamw" else None,
+            "lora_rank": self.lora_rank,
+            "loss_chunk": self.loss_chunk,
+            "sequence": self.sequence,
             "learning_rate": self.learning_rate,
             "card_limit_bytes": self.card_bytes,
             "label": self.label,

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.compare.jobs import ROWS
+from benchmarks.compare.jobs import ROWS, variations
 
 Record = dict[str, Any]
 
 _FOR_FLOOR = ("size", "tokens", "precision", "accumulation", "ranks", "tokens_by_step", "validate", "generate")
-_FOR_TIMES = (*_FOR_FLOOR, "clip")
+_FOR_FLOOR += ("lora_rank", "loss_chunk", "sequence")
+_FOR_TIMES = (*_FOR_FLOOR, "clip", "optimizer")
 _FOR_LOSSES = (*_FOR_TIMES, "learning_rate")
 _TIME_HEADS = {
     "timing": "Seconds a step, median (range)",
@@ -86,7 +87,8 @@ def _by_work(records: list[Record]) -> dict[str, list[Record]]:
 
 
 def _work(record: Record) -> str:
-    return _work_of_a_rank(record) + (f", on each of {record['ranks']} ranks" if record.get("ranks") else "")
+    ranks = [f"on each of {record['ranks']} ranks"] if record.get("ranks") else []
+    return ", ".join([_work_of_a_rank(record), *variations(record), *ranks])
 
 
 def _work_of_a_rank(record: Record) -> str:

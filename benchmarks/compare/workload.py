@@ -1,19 +1,25 @@
-"""The work that every system gets: the same model, initial weights, batches and AdamW."""
+"""The work that every system gets: the same model, initial weights, batches and optimizer."""
 
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import lightning as L
 import torch
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import Tensor, nn
-from transformers import BertConfig, BertForMaskedLM, LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, BertForMaskedLM
 
+from benchmarks.compare import optimizers
 from benchmarks.compare.jobs import SIZES, Job, Phase
 from benchmarks.compare.ranks import Cards, share_cards
 from benchmarks.compare.recorder import Recorder
+
+sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
+from adapters import with_adapters
+from chunked_loss import chunked_loss
 
 _MASK_TOKEN = 103  # BERT's own.
 _MASKED_EVERY = 7  # Positions, for about BERT's 15%.
@@ -22,28 +28,18 @@ _MASKED_EVERY = 7  # Positions, for about BERT's 15%.
 def build(job: Job) -> nn.Module:
     """On the default device, in the default dtype."""
     size = SIZES[job.size]
-    shape = {
-        "vocab_size": size.vocabulary,
-        "hidden_size": size.hidden,
-        "intermediate_size": size.intermediate,
-        "num_hidden_layers": size.layers,
-        "num_attention_heads": size.heads,
-        "use_cache": False,
-    }
+    config = AutoConfig.for_model(**size.config)
     torch.manual_seed(0)
-    if size.masked:
-        model = BertForMaskedLM(BertConfig(**shape))
-    else:
-        model = LlamaForCausalLM(LlamaConfig(**shape, num_key_value_heads=size.key_value_heads))
+    model = BertForMaskedLM(config) if size.masked else AutoModelForCausalLM.from_config(config)
     if size.checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     for layer in layers(model) if job.compile_layers else ():
         layer.compile()
-    return model
+    return with_adapters(model, job.lora_rank) if job.lora_rank else model
 
 
 def layers(model: nn.Module) -> nn.ModuleList:
-    return model.bert.encoder.layer if isinstance(model, BertForMaskedLM) else model.model.layers
+    return model.bert.encoder.layer if isinstance(model, BertForMaskedLM) else model.get_decoder().layers
 
 
 def build_on_device(job: Job) -> nn.Module:
@@ -80,8 +76,10 @@ def validation_batches(job: Job, phase: Phase) -> list[Tensor]:
     return [_draw(job, 1, tokens, generator)[0] for tokens in (phase.tokens, phase.most_tokens or phase.tokens)]
 
 
-def loss_of(model: nn.Module, tokens: Tensor) -> Tensor:
-    if not isinstance(model, BertForMaskedLM):
+def loss_of(job: Job, model: nn.Module, tokens: Tensor) -> Tensor:
+    if job.loss_chunk:
+        return chunked_loss(model, tokens, job.loss_chunk)
+    if not SIZES[job.size].masked:
         return model(tokens, labels=tokens).loss
     inputs, labels = tokens.clone(), torch.full_like(tokens, -100)
     inputs[:, ::_MASKED_EVERY].fill_(_MASK_TOKEN)
@@ -100,18 +98,21 @@ class LanguageModel(L.LightningModule):
         self.model = build(self.job)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters(), **adamw_settings(self.job))
+        if self.job.optimizer == "muon":
+            return optimizers.MuonBesideAdamW(self.model, layers(self.model), adamw_settings(self.job))
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        return optimizers.adamw_class(self.job.optimizer)(trained, **adamw_settings(self.job))
 
     def set_clip(self, limit: float | None) -> None:
         self.trainer.gradient_clip_val = limit
 
     def training_step(self, tokens: Tensor, index: int) -> Tensor:
-        loss = loss_of(self.model, tokens)
+        loss = loss_of(self.job, self.model, tokens)
         self.recorder.add_loss(loss)
         return loss
 
     def validation_step(self, tokens: Tensor, index: int) -> None:
-        self.recorder.add_validation_loss(loss_of(self.model, tokens))
+        self.recorder.add_validation_loss(loss_of(self.job, self.model, tokens))
 
 
 def fit(module: LanguageModel, strategy: Any) -> None:
@@ -161,7 +162,7 @@ class _Recording(L.Callback):
 
 def _draw(job: Job, batches: int, tokens: int, generator: torch.Generator) -> Tensor:
     size = SIZES[job.size]
-    length = min(size.sequence_tokens, tokens)
+    length = min(job.sequence_tokens, tokens)
     return torch.randint(size.vocabulary, (batches, tokens // length, length), generator=generator)
 
 

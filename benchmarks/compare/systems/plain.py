@@ -72,7 +72,7 @@ def loop(
 
 def _forward(job: Job, model: nn.Module, tokens: Tensor) -> Tensor:
     with torch.autocast(job.device, torch.bfloat16, enabled=job.precision == "bf16-mixed"):
-        return workload.loss_of(model, tokens)
+        return workload.loss_of(job, model, tokens)
 
 
 @torch.no_grad()
@@ -102,6 +102,8 @@ def _lightning(job: Job, recorder: Recorder) -> None:
 
 class _Fused(workload.LanguageModel):
     def configure_optimizers(self) -> torch.optim.Optimizer:
+        if self.job.optimizer != "adamw":
+            return super().configure_optimizers()
         return torch.optim.AdamW(self.parameters(), **workload.adamw_settings(self.job), fused=True)
 
     def configure_gradient_clipping(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:

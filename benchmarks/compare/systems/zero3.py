@@ -1,4 +1,4 @@
-"""This strategy, as a user runs it: a model built in `configure_model`, and torch's AdamW."""
+"""This strategy, as a user runs it: a model built in `configure_model`, and the user's own optimizer."""
 
 import os
 import time
