@@ -60,9 +60,12 @@ def test_the_chunked_loss_is_the_models_own(kind, lora, chunk_tokens):
     torch.testing.assert_close(*((loss, torch.autograd.grad(loss, trained)) for loss in losses))
 
 
-@pytest.mark.parametrize(("kind", "more"), [("gemma2", {}), ("granite", {"logits_scaling": 2.0}), ("cohere", {})])
-def test_the_chunked_loss_refuses_a_model_that_changes_its_logits(kind, more):
-    with pytest.raises(ValueError, match="scales or caps"):
+@pytest.mark.parametrize(
+    ("kind", "more"),
+    [("gemma2", {}), ("granite", {"logits_scaling": 2.0}), ("mixtral", {"output_router_logits": True})],
+)
+def test_the_chunked_loss_refuses_a_model_whose_own_is_another(kind, more):
+    with pytest.raises(ValueError, match="cannot be taken in chunks"):
         require_plain_head(tiny_causal(kind, **more), torch.randint(31, (2, 9)))
 
 

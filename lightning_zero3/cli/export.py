@@ -69,6 +69,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(
             f"{arguments.checkpoint} is DeepSpeed's. Make a file of it with `lightning-zero3 convert` first."
         )
+    _require_different(arguments.output, arguments.checkpoint)
     dtype = getattr(torch, _DTYPES[arguments.dtype]) if arguments.dtype else None
     summary = (_write_folder if arguments.format == "hf" else _write_file)(arguments, dtype)
     if not arguments.quiet:
@@ -80,7 +81,7 @@ def _write_file(arguments: argparse.Namespace, dtype: torch.dtype | None) -> str
 
     if given := [name for name in _ONLY_FOR_HF if getattr(arguments, name) not in (None, False)]:
         raise ValueError(f"--{given[0].replace('_', '-')} needs --format hf.")
-    output = _output_file(arguments.output, arguments.checkpoint)
+    output = _output_file(arguments.output)
     plan = export.plan(_load(arguments), dtype, arguments.strip_prefix, arguments.key)
     with files.replacing(output) as file, _progress(plan.warnings, plan.nbytes, arguments) as on_progress:
         export.write(plan, file, on_progress)
@@ -94,7 +95,6 @@ def _write_folder(arguments: argparse.Namespace, dtype: torch.dtype | None) -> s
     configs.library("transformers", "--format hf")
     from lightning_zero3.cli.huggingface import exporting, folder
 
-    _output_file(arguments.output, arguments.checkpoint)
     if (output := files.local_path(arguments.output)) is None or output.is_file():
         raise ValueError(f"--format hf writes a local folder, and {arguments.output} is a URL or a file.")
     shard_bytes = read_bytes("--max-shard-size", arguments.max_shard_size or _SHARD_SIZE)
@@ -139,9 +139,7 @@ def _progress(warnings: list[str], nbytes: int, arguments: argparse.Namespace) -
         yield bar.update
 
 
-def _output_file(output: str, checkpoint: str) -> str:
-    import fsspec
-
+def _require_different(output: str, checkpoint: str) -> None:
     from lightning_zero3.checkpoint import files
 
     def identity(path: str) -> object:
@@ -149,5 +147,10 @@ def _output_file(output: str, checkpoint: str) -> str:
 
     if identity(output) == identity(checkpoint):
         raise ValueError(f"{output} is the checkpoint itself. Give the output another name.")
+
+
+def _output_file(output: str) -> str:
+    import fsspec
+
     filesystem, location = fsspec.core.url_to_fs(output)
     return f"{output.rstrip('/')}/{_NAME_IN_A_FOLDER}" if output.endswith("/") or filesystem.isdir(location) else output

@@ -57,6 +57,8 @@ def save(folder, model, prefix="net.", more=None, **entries):
 
 def save_configs(folder, model):
     model.config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)
     for config in getattr(model, "peft_config", {}).values():
         config.save_pretrained(folder)
 
@@ -212,10 +214,59 @@ def test_weights_that_training_untied_stay_apart(tmp_path, name):
     assert_equal(*outputs)
 
 
-def test_the_generation_config_comes_with_the_config(tmp_path):
+@pytest.mark.parametrize("where", [".", "base", "out", None])
+def test_the_generation_config_is_found_or_its_lack_reported(tmp_path, capsys, where):
+    built(LLAMA).config.save_pretrained(tmp_path / "base")
     save(tmp_path, built(LLAMA))
-    transformers.GenerationConfig(eos_token_id=[3, 4]).save_pretrained(tmp_path)
-    assert loaded(exported(tmp_path)).generation_config.eos_token_id == [3, 4]
+    (tmp_path / "generation_config.json").unlink()
+    if where:
+        transformers.GenerationConfig(eos_token_id=[3, 4]).save_pretrained(tmp_path / where)
+    assert status_of(tmp_path, "--config", tmp_path / "config.json", "--base-model", tmp_path / "base") == 0
+    assert loaded(tmp_path / "out").generation_config.eos_token_id == (where and [3, 4])
+    warnings = capsys.readouterr().err
+    assert ("No generation_config.json" in warnings) == (not where) and "No weight is taken from" in warnings
+
+
+@pytest.mark.parametrize("name", [LLAMA, "LlamaModel", "LlamaForSequenceClassification"])
+def test_a_checkpoint_with_the_adapter_alone(tmp_path, capsys, name):
+    built(LLAMA).save_pretrained(tmp_path / "base")
+    base, task = getattr(transformers, name).from_pretrained(tmp_path / "base"), "SEQ_CLS" if "Seq" in name else None
+    save_configs(tmp_path, model := as_if_trained(adapted(base, task_type=task)).eval())
+    trained = {f"net.{name}": p.detach() for name, p in model.named_parameters() if p.requires_grad}
+    torch.save({"state_dict": trained}, tmp_path / "a.ckpt")
+    base = type(base).from_pretrained(tmp_path / "base")
+    for result in (
+        loaded(exported(tmp_path, "--merge-lora")),
+        peft.PeftModel.from_pretrained(base, exported(tmp_path, output="b")),
+    ):
+        torch.testing.assert_close(result(input_ids=TOKENS)[0], model(input_ids=TOKENS)[0], rtol=0, atol=1e-5)
+    assert "nothing shows that this base" in capsys.readouterr().err
+
+
+def test_a_head_that_the_config_does_not_describe_is_refused(tmp_path, capsys):
+    (model := built(LLAMA)).lm_head = torch.nn.Linear(16, VOCABULARY)
+    save(tmp_path, model)
+    assert status_of(tmp_path, "--config", tmp_path) == 1 and 'also has "lm_head.bias"' in capsys.readouterr().err
+    assert type(loaded(exported(tmp_path, "--strip-prefix", "net.model"))) is transformers.LlamaModel
+    save(tmp_path, built("BertForSequenceClassification", num_labels=1))
+    built("BertForSequenceClassification").config.save_pretrained(tmp_path)
+    assert status_of(tmp_path, "--config", tmp_path) == 1 and "is [1, 16], not [2, 16]" in capsys.readouterr().err
+
+
+def test_unusual_settings_are_kept(tmp_path):
+    labels = {"CD player": 1100, "an_implementation": 1}
+    save(
+        tmp_path,
+        built(
+            LLAMA,
+            label2id=labels,
+            id2label={n: label for label, n in labels.items()},
+            attn_implementation="eager",
+            output_attentions=True,
+        ),
+    )
+    config = json.loads((exported(tmp_path) / "config.json").read_text())
+    assert config["label2id"] == labels and config["output_attentions"]
 
 
 def test_configs_are_read_as_people_save_them_and_run_no_code(tmp_path):
@@ -231,7 +282,7 @@ def test_configs_are_read_as_people_save_them_and_run_no_code(tmp_path):
 
 
 def test_an_adapter_that_is_not_all_that_was_trained_gets_a_warning(tmp_path, capsys):
-    model = adapted(built(LLAMA))
+    model = adapted(built(LLAMA), target_modules=["embed_tokens", "q_proj"])
     model.get_base_model().model.norm.requires_grad_()
     optimizer = torch.optim.AdamW(model.parameters())
     model(TOKENS, labels=TOKENS).loss.backward()
@@ -287,12 +338,15 @@ def test_a_failure_says_why_and_leaves_the_old_folder(ranks, tmp_path, capsys):
         (["--merge-lora", "--base-model", tmp_path / "cut"], None, "truncated or corrupt"),
         (["--merge-lora", "--base-model", tmp_path / "absent"], None, "does not exist"),
         (["--merge-lora", "--base-model", out], None, "is the base model"),
+        (["--merge-lora", "--config", out], None, "is the base model, or --config's"),
         (["--merge-lora"], 5000, "Could not write"),
         ([], None, "cannot share a folder"),
     ]:
         with room_for(room):
             assert status_of(tmp_path, "--config", tmp_path, *flags) == 1
         assert cause in capsys.readouterr().err and {path: path.read_bytes() for path in out.iterdir()} == before
+    exported(tmp_path, "--base-model", tmp_path / "other", output="adapter")
+    assert "may not suit its base" in capsys.readouterr().err
     moved = base.rename(tmp_path / "moved")
     assert_equal(tensors_in(exported(tmp_path, "--merge-lora", "--base-model", moved, output="b")), tensors_in(out))
 

@@ -38,7 +38,7 @@ def _config_file(name: str) -> Path:
     if (path := Path(name).expanduser()).is_file():
         return path
     try:
-        found = configs.find(name, configs.MODEL)
+        found = configs.Repository(name).find(configs.MODEL)
     except ValueError as error:
         raise ValueError(f"{error} {_WAY_OUT}") from error
     if found is None:

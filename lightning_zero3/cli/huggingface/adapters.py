@@ -15,17 +15,17 @@ from torch import Tensor, nn
 from lightning_zero3.checkpoint import export
 from lightning_zero3.checkpoint.matching import listed
 from lightning_zero3.cli.huggingface.configs import Settings
-from lightning_zero3.cli.huggingface.weights import Weights, blank, blanks_of, computed, main_dtype
+from lightning_zero3.cli.huggingface.weights import (
+    PEFT_PREFIX,
+    Weights,
+    bare_name,
+    blank,
+    blanks_of,
+    computed,
+    main_dtype,
+)
 
 Fetch = Callable[[Iterable[str]], Weights]  # By the names of the model as it was trained.
-
-_WRAPPER = "base_model.model."
-_WRAPPED = re.compile(r"(?<=\.)(base_layer|original_module|token_adapter|modules_to_save\.[^.]+)\.")
-
-
-def bare_name(name: str) -> str:
-    """Return what a weight that PEFT has wrapped is called in the model without adapters."""
-    return _WRAPPED.sub("", name)
 
 
 class Adapter:
@@ -47,13 +47,14 @@ class Adapter:
     def put_into(self, model: Any) -> Any:
         config = deepcopy(self._config)
         config.init_lora_weights, config.base_model_name_or_path = True, None  # PiSSA and others would need values.
+        config.inference_mode = False  # So that `requires_grad` says what was trained.
         return peft.get_peft_model(model, config, self.name)
 
     def saved_names(self, adapted: Any) -> dict[str, str]:
         """Map the names in the adapter's file to those of the model as it was trained."""
         adapted.peft_config[self.name].base_model_name_or_path = self._config.base_model_name_or_path
         blanks = adapted.state_dict()
-        names = {id(tensor): name.removeprefix(_WRAPPER) for name, tensor in blanks.items()}
+        names = {id(tensor): name.removeprefix(PEFT_PREFIX) for name, tensor in blanks.items()}
         saved = peft.get_peft_model_state_dict(adapted, blanks, self.name)
         return {name: names[id(tensor)] for name, tensor in saved.items()}
 

@@ -13,21 +13,20 @@ from lightning_zero3.checkpoint import export, frozen
 from lightning_zero3.checkpoint.export import Entry
 from lightning_zero3.checkpoint.matching import listed
 from lightning_zero3.cli.documents import read_json
-from lightning_zero3.cli.huggingface import configs, conversions
+from lightning_zero3.cli.huggingface import conversions
+from lightning_zero3.cli.huggingface.configs import Repository
 from lightning_zero3.cli.huggingface.weights import Weights, blank, computed
 
 SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _DTYPES = {code: dtype for dtype, code in export.CODES.items()}
 
 
-def left_out(model: Any, notes: Mapping[str, Any], source: str, revision: str | None, dtype: torch.dtype) -> Weights:
-    """Return the noted weights of `model` from the files of `source`, in `dtype`. Each is checked when it is read."""
-    if "quantization_config" in (configs.read(source, revision).model or {}):
-        raise ValueError(
-            f"The base model {source!r} is quantized. Give --base-model the weights that it was made from."
-        )
+def left_out(model: Any, notes: Mapping[str, Any], source: Repository, dtype: torch.dtype) -> Weights:
+    """Return the noted weights of `model`, in `dtype`. Each is compared with its note's sample when it is read."""
+    if "quantization_config" in (source.configs().model or {}):
+        raise ValueError(f"The base model {source.name!r} is quantized. Give --base-model what it was made from.")
     stored: Weights = {}
-    for path in _files(source, revision):
+    for path in _files(source):
         stored |= _weights_in(path, dtype)
     base = conversions.as_loaded(model, stored)
     for name, original in model.all_tied_weights_keys.items():  # A file has either one of a tied pair.
@@ -39,7 +38,7 @@ def left_out(model: Any, notes: Mapping[str, Any], source: str, revision: str | 
     def checked(name: str) -> Entry:
         def read() -> dict[str, Tensor]:
             weight = nn.Parameter(export.read(base[name]), requires_grad=False)
-            if frozen.differing(nn.ParameterList([weight]), {"0": notes[name]}):
+            if "sample" in notes[name] and frozen.differing(nn.ParameterList([weight]), {"0": notes[name]}):
                 raise _not_the_base(source, f"its {name} has other values")
             return {name: weight}
 
@@ -49,22 +48,21 @@ def left_out(model: Any, notes: Mapping[str, Any], source: str, revision: str | 
     return {name: alike.setdefault((id(base[name]), str(notes[name])), checked(name)) for name in notes}
 
 
-def _not_the_base(source: str, why: str) -> ValueError:
+def _not_the_base(source: Repository, why: str) -> ValueError:
     return ValueError(
-        f"{source!r} is not the base that the checkpoint was trained on: {why}. Give that one with --base-model. If "
-        "the program changed frozen weights before `fit`, export a checkpoint without `exclude_frozen_parameters`."
+        f"{source.name!r} is not the base that the checkpoint was trained on: {why}. Give that one with --base-model. "
+        "If the program made or changed frozen weights, export a whole model from a checkpoint that has them."
     )
 
 
-def _files(source: str, revision: str | None) -> list[Path]:
-    if single := configs.find(source, SINGLE_FILE, revision):
+def _files(source: Repository) -> list[Path]:
+    if single := source.find(SINGLE_FILE):
         return [single]
-    if not (index := configs.find(source, INDEX, revision)):
-        raise ValueError(f"The base model {source!r} has no {SINGLE_FILE} and no {INDEX}. Save it as safetensors.")
-    names = sorted(set(read_json(index).get("weight_map", {}).values()))
-    paths = {name: configs.find(source, name, revision) for name in names}
+    if not (index := source.find(INDEX)):
+        raise ValueError(f"The base model {source.name!r} has no {SINGLE_FILE} and no {INDEX}.")
+    paths = {name: source.find(name) for name in sorted(set(read_json(index).get("weight_map", {}).values()))}
     if absent := [name for name, path in paths.items() if path is None]:
-        raise ValueError(f"The base model {source!r} lacks {listed(absent)}, which its index names.")
+        raise ValueError(f"The base model {source.name!r} lacks {listed(absent)}, which its index names.")
     return list(filter(None, paths.values()))
 
 

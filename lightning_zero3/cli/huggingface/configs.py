@@ -1,6 +1,6 @@
 """Finds and reads the configs of a Hugging Face model or adapter. No code that a config names is run."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -23,8 +23,45 @@ class Configs:
     generation: Settings | None = None
 
     def __or__(self, fallback: "Configs") -> "Configs":
-        with_model = self if self.model else fallback
-        return Configs(with_model.model, self.adapter or fallback.adapter, with_model.generation)
+        return Configs(*(ours or theirs for ours, theirs in zip(astuple(self), astuple(fallback), strict=True)))
+
+
+@dataclass(frozen=True)
+class Repository:
+    """A model's or an adapter's files: in a folder, or under a name on the Hub."""
+
+    name: str
+    revision: str | None = None
+    downloads: bool = True  # Or else only the Hub's cache is looked at.
+
+    def is_at(self, folder: Path) -> bool:
+        return Path(self.name).expanduser().resolve() == folder.resolve()
+
+    def configs(self) -> Configs:
+        paths = (self.find(file) for file in (MODEL, ADAPTER, GENERATION))
+        return Configs(*(read_json(path) if path else None for path in paths))
+
+    def find(self, file: str) -> Path | None:
+        """Return the path of one of the files, or None if there is no such file."""
+        if (folder := Path(self.name).expanduser()).is_dir():
+            return folder / file if (folder / file).is_file() else None
+        if folder.exists():
+            raise ValueError(f"{self.name!r} is a file. Give the model's folder.")
+        if self.name.startswith(("/", ".", "~")) or self.name.endswith(".json"):
+            raise ValueError(f"{self.name!r} does not exist.")
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            return Path(hf_hub_download(self.name, file, revision=self.revision, local_files_only=not self.downloads))
+        except Exception as error:  # The Hub's client has its own errors, and those of the library for its HTTP.
+            is_offline = isinstance(error, errors.LocalEntryNotFoundError)
+            if isinstance(error, errors.EntryNotFoundError) and not (is_offline and file == MODEL):
+                return None
+            cause = str(error).strip().partition("\n")[0]
+            raise ValueError(
+                f"{self.name!r} is not a folder, and the Hugging Face Hub gave no {file} for it ({cause}). A gated "
+                "model needs `hf auth login`."
+            ) from error
 
 
 def library(name: str, purpose: str) -> Any:
@@ -34,36 +71,14 @@ def library(name: str, purpose: str) -> Any:
         raise ImportError(f"{purpose} needs `pip install {name}` ({error}).") from error
 
 
-def read(source: str, revision: str | None = None) -> Configs:
+def read(source: str) -> Configs:
     """Read the configs of a folder or of a name on the Hub, or the one in a file."""
-    if (path := Path(source).expanduser()).is_file():
-        settings = read_json(path)
-        return Configs(adapter=settings) if "peft_type" in settings else Configs(model=settings)
-    paths = (find(source, name, revision) for name in (MODEL, ADAPTER, GENERATION))
-    return Configs(*(read_json(path) if path else None for path in paths))
-
-
-def find(source: str, name: str, revision: str | None = None) -> Path | None:
-    """Return a file of a folder or of a model on the Hub, or None if that has no such file."""
-    if (folder := Path(source).expanduser()).is_dir():
-        return folder / name if (folder / name).is_file() else None
-    if folder.exists():
-        raise ValueError(f"{source!r} is a file. Give the model's folder.")
-    if source.startswith(("/", ".", "~")) or source.endswith(".json"):
-        raise ValueError(f"{source!r} does not exist.")
-    from huggingface_hub import errors, hf_hub_download
-
-    try:
-        return Path(hf_hub_download(source, name, revision=revision))
-    except Exception as error:  # The Hub's client has its own errors, and those of whichever library does its HTTP.
-        is_offline = isinstance(error, errors.LocalEntryNotFoundError)
-        if isinstance(error, errors.EntryNotFoundError) and not (is_offline and name == MODEL):
-            return None
-        cause = str(error).strip().partition("\n")[0]
-        raise ValueError(
-            f"{source!r} is not a folder, and the Hugging Face Hub gave no {name} for it ({cause}). A gated model "
-            "needs `hf auth login`."
-        ) from error
+    if not (path := Path(source).expanduser()).is_file():
+        return Repository(source).configs()
+    if "peft_type" in (settings := read_json(path)):
+        return Configs(adapter=settings)
+    beside = path.with_name(GENERATION)
+    return Configs(model=settings, generation=read_json(beside) if path.name == MODEL and beside.is_file() else None)
 
 
 def model_config(settings: Settings) -> Any:
@@ -85,7 +100,7 @@ def _vetted(settings: Settings) -> Any:
         if most and isinstance(value, int) and value > most:
             raise ValueError(f"its {key} is {value:,}, and the limit is {most:,}")
     return {
-        key: _decoded(value)
+        key: value if key == "label2id" else _decoded(value)  # Its keys are the user's words.
         for key, value in settings.items()
         if "_implementation" not in key and key not in ("auto_map", "quantization_config")
     }

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,13 @@ import torch
 
 from lightning_zero3.checkpoint import export, extension
 from lightning_zero3.checkpoint.matching import listed
-from lightning_zero3.cli.huggingface import base_model, configs, conversions, skeleton
-from lightning_zero3.cli.huggingface.configs import Configs
+from lightning_zero3.cli.documents import read_json
+from lightning_zero3.cli.huggingface import configs, conversions, skeleton
+from lightning_zero3.cli.huggingface.base_model import INDEX, SINGLE_FILE
+from lightning_zero3.cli.huggingface.configs import Configs, Repository
 from lightning_zero3.cli.huggingface.folder import Contents
 from lightning_zero3.cli.huggingface.skeleton import Skeleton
+from lightning_zero3.cli.huggingface.trained import Trained
 from lightning_zero3.cli.huggingface.weights import Weights, blanks_of, main_dtype
 
 _WRAPPERS = re.compile(r"(^|(?<=\.))(_orig_mod|_forward_module)\.")  # Of `torch.compile` and of Fabric.
@@ -48,62 +52,25 @@ def contents_of(checkpoint: Mapping[str, Any], request: Request) -> Contents:
         from lightning_zero3.cli.huggingface import adapters
     adapter = adapters.Adapter(given.adapter, lora_names) if given.adapter else None
     model = skeleton.find(_model_config(given), shapes, within, adapter.put_into if adapter else None)
-    trained = _Trained(model, _under(model, saved), _under(model, notes), base, request)
+    trained = Trained(model, saved, notes, base, request.dtype)
     warnings = _about(model, [name for name in shapes if name.startswith(within)])
 
     if adapter and not request.merge_lora:
         names = adapter.saved_names(model.adapted)
-        found = trained.weights(names.values())
-        warnings += _about_the_base(trained, set(names.values()), _count_stepped(checkpoint), len(saved))
-        weights = {name: found[own] for name, own in names.items()}
+        weights = {name: trained.saved[own] for name, own in names.items() if own in trained.saved}
+        warnings += trained.beyond_the_adapter(set(names.values()), _count_stepped(checkpoint))
         what = f"a LoRA adapter for {model.class_name}"
         return Contents(what, weights, True, lambda folder: adapter.save_config(model.bare, folder), warnings)
-    weights = adapters.merged(model.adapted, model.bare, trained.weights) if adapter else trained.weights(model.names)
-    if request.base_model and not trained.notes and request.configs and not adapter:
-        warnings.append("--base-model has no effect on the weights, since the checkpoint has them all.")
+    weights = adapters.merged(model.adapted, model.bare, trained.weights) if adapter else trained.weights(model.shapes)
+    if request.base_model and not trained.notes:
+        warnings.append("No weight is taken from --base-model, since the checkpoint has them all.")
+    if any("sample" not in note for note in trained.notes.values()):
+        warnings.append("The checkpoint has the adapter alone, so nothing shows that this base is the one it had.")
     return _whole_model(model, weights, given.generation, warnings)
 
 
-@dataclass(frozen=True)
-class _Base:
-    source: str
-    revision: str | None
-
-
-@dataclass(frozen=True)
-class _Trained:
-    """The weights of the model as it was trained, wherever they are."""
-
-    model: Skeleton
-    saved: Weights
-    notes: dict[str, Any]  # Of those that were left out.
-    base: _Base | None
-    request: Request
-
-    def weights(self, names: Iterable[str]) -> Weights:
-        names = list(names)
-        found = self.saved | self._from_the_base([name for name in names if name in self.notes])
-        return {name: found[name] for name in names}
-
-    def _from_the_base(self, names: list[str]) -> Weights:
-        if not names:
-            return {}
-        if self.base is None:
-            raise ValueError(f"The checkpoint leaves out frozen weights, {listed(names)}. Give --base-model.")
-        bare_names = {name: name for name in names}
-        if self.model.adapted:
-            from lightning_zero3.cli.huggingface.adapters import bare_name
-
-            bare_names = {name: bare_name(name) for name in names}
-        notes = {bare_names[name]: self.notes[name] for name in names}
-        dtype = main_dtype(entry.tensor for entry in self.saved.values()) or torch.float32  # The run's.
-        found = base_model.left_out(self.model.bare, notes, self.base.source, self.base.revision, dtype)
-        cast = {id(e): replace(e, dtype=self.request.dtype or dtype) if e.dtype == dtype else e for e in found.values()}
-        return {name: cast[id(found[bare])] for name, bare in bare_names.items()}
-
-
-def _configs(request: Request, has_lora: bool) -> tuple[Configs, _Base | None]:
-    """Return the configs, and where the base model is. Its config serves if no other is given."""
+def _configs(request: Request, has_lora: bool) -> tuple[Configs, Repository | None]:
+    """Return the configs, and where the base model is. Its configs serve where no others are given."""
     given = Configs()
     for source in request.configs:
         if (found := configs.read(source)).model is None and found.adapter is None:
@@ -116,15 +83,23 @@ def _configs(request: Request, has_lora: bool) -> tuple[Configs, _Base | None]:
         )
     if not has_lora and (given.adapter or request.merge_lora):
         raise ValueError("The checkpoint has no LoRA adapter. Leave --merge-lora and the adapter's config out.")
-    base = _Base(request.base_model, None) if request.base_model else None
+    base = Repository(request.base_model) if request.base_model else None
     if given.adapter and base:
-        given = replace(given, adapter=given.adapter | {"base_model_name_or_path": base.source, "revision": None})
+        given = replace(given, adapter=given.adapter | {"base_model_name_or_path": base.name, "revision": None})
     elif given.adapter and (named := given.adapter.get("base_model_name_or_path")):
-        base = _Base(str(named), given.adapter.get("revision"))
-    if base and Path(base.source).expanduser().resolve() == request.output.resolve():
-        raise ValueError(f"{request.output} is the base model, which would be lost. Give another folder.")
-    if not given.model and base:
-        given |= configs.read(base.source, base.revision)
+        base = Repository(str(named), given.adapter.get("revision"))
+    sources = [*map(Repository, request.configs), *filter(None, [base])]
+    if any(each.is_at(request.output) and any(map(each.find, (SINGLE_FILE, INDEX))) for each in sources):
+        raise ValueError(
+            f"{request.output} is the base model, or --config's, which would be lost. Give another folder."
+        )
+    if base and (request.base_model or not given.model):
+        given |= replace(base.configs(), adapter=None)
+    elif base and not given.generation:
+        with suppress(ValueError):  # It may have moved, and is not needed.
+            given |= replace(base.configs(), adapter=None)
+    if (earlier := request.output / configs.GENERATION).is_file():
+        given |= Configs(generation=read_json(earlier))
     return given, base
 
 
@@ -139,14 +114,10 @@ def _model_config(given: Configs) -> Any:
         raise ValueError(f"Cannot use the model's config: {str(error).rstrip('.')}.") from error
 
 
-def _under(model: Skeleton, named: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: named[model.prefix + name] for name in model.names if model.prefix + name in named}
-
-
 def _whole_model(
     model: Skeleton, weights: Weights, generation: configs.Settings | None, warnings: list[str]
 ) -> Contents:
-    config, ties = model.bare.config, model.bare.all_tied_weights_keys
+    config, ties = model.config, model.bare.all_tied_weights_keys
     untied = [name for name, original in ties.items() if weights[name] is not weights[original]]
     # T5's flag also scales its output. transformers leaves two weights apart anyway, if a file has both.
     if untied and not config.is_encoder_decoder:
@@ -157,6 +128,12 @@ def _whole_model(
     config.architectures = [model.class_name]
     for each in filter(None, (config, *(getattr(config, name) for name in config.sub_configs))):
         each.dtype = main_dtype(blanks_of(weights).values())
+
+    if model.bare.can_generate() and not generation:
+        warnings.append(
+            f"No {configs.GENERATION} was found, so one is made from the model's config. If the model had its own, "
+            "such as more tokens to stop at, add its folder or name with --config."
+        )
 
     def save_configs(folder: Path) -> None:
         config.save_pretrained(folder)
@@ -169,22 +146,12 @@ def _whole_model(
 
 
 def _about(model: Skeleton, names: list[str]) -> list[str]:
-    warnings, own = [], {model.prefix + name for name in model.names}
+    warnings, own = [], {model.prefix + name for name in model.shapes}
     if others := [name for name in names if name not in own]:
         warnings.append(f"These are not part of the {model.class_name}, and are left out: {listed(others)}.")
-    if not model.is_named and (named := model.bare.config.architectures):
+    if not model.is_named and (named := model.config.architectures):
         warnings.append(f"The config names {listed(named)}, but the weights are those of a {model.class_name}.")
     return warnings
-
-
-def _about_the_base(trained: _Trained, in_adapter: set[str], stepped: int, in_checkpoint: int) -> list[str]:
-    """Warn if the adapter is not all that was trained. Checkpoints do not say what was, so there are two signs."""
-    parameters = dict(trained.model.adapted.get_base_model().named_parameters())
-    kept = [name for name in trained.saved if name in parameters and name not in in_adapter] if trained.notes else []
-    if not kept and stepped <= len(in_adapter) + in_checkpoint - len(trained.saved):
-        return []
-    such_as = f", such as {listed(kept)}" * bool(kept)
-    return [f"Weights outside the adapter were trained too{such_as}. The adapter lacks them: --merge-lora keeps them."]
 
 
 def _count_stepped(checkpoint: Mapping[str, Any]) -> int:

@@ -1,5 +1,6 @@
 """Named weights whose values are read or computed only when they are written, so that no model is whole in memory."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 
@@ -14,6 +15,15 @@ from lightning_zero3.tensor.source import Backing, Source
 
 Weights = dict[str, Entry]  # Tied names have the same object. The keys count, and not the entries' own names.
 Compute = Callable[[], Mapping[str, Tensor]]
+
+
+PEFT_PREFIX = "base_model.model."
+_WRAPPED = re.compile(r"(?<=\.)(base_layer|original_module|token_adapter|modules_to_save\.[^.]+)\.")
+
+
+def bare_name(name: str) -> str:
+    """Return what a weight that PEFT has wrapped is called in the model without adapters."""
+    return _WRAPPED.sub("", name)
 
 
 def computed(blanks: Mapping[str, Tensor], compute: Compute) -> Weights:

@@ -1,0 +1,71 @@
+"""The weights of a model as it was trained: those in the checkpoint, and the frozen ones that it left out."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from lightning_zero3.checkpoint import export
+from lightning_zero3.checkpoint.matching import listed
+from lightning_zero3.cli.huggingface import base_model
+from lightning_zero3.cli.huggingface.configs import Repository
+from lightning_zero3.cli.huggingface.skeleton import Skeleton
+from lightning_zero3.cli.huggingface.weights import Weights, bare_name, main_dtype
+
+
+class Trained:
+    def __init__(
+        self,
+        model: Skeleton,
+        saved: Weights,
+        notes: Mapping[str, Any],
+        base: Repository | None,
+        dtype: torch.dtype | None,
+    ) -> None:
+        """`saved` and `notes` are the whole checkpoint's. The attributes are the model's, without its prefix."""
+        self.saved = {name: saved[model.prefix + name] for name in model.shapes if model.prefix + name in saved}
+        self.notes = {
+            name: notes.get(model.prefix + name, {"shape": list(shape)})  # A hook or a filter leaves no note.
+            for name, shape in model.shapes.items()
+            if name not in self.saved
+        }
+        self._model, self._base, self._others = model, base, len(saved) - len(self.saved)
+        self._run_dtype = main_dtype(entry.tensor for entry in self.saved.values()) or torch.float32
+        self._dtype = dtype or self._run_dtype
+
+    def weights(self, names: Iterable[str]) -> Weights:
+        names = list(names)
+        if not (left_out := [name for name in names if name in self.notes]):
+            return {name: self.saved[name] for name in names}
+        if self._base is None:
+            raise ValueError(f"The checkpoint leaves out frozen weights, {listed(left_out)}. Give --base-model.")
+        found = self.saved | self._taken_from(self._base, left_out)
+        return {name: found[name] for name in names}
+
+    def beyond_the_adapter(self, in_adapter: Collection[str], stepped: int) -> list[str]:
+        """Return warnings if the adapter on its base would not be the trained model. `stepped` parameters had state."""
+        parameters = dict(self._model.adapted.get_base_model().named_parameters())
+        kept = [name for name in self.saved if name in parameters and name not in in_adapter] if self.notes else []
+        warnings = []
+        if kept or stepped > sum(parameter.requires_grad for parameter in parameters.values()) + self._others:
+            warnings.append(
+                f"Weights outside the adapter seem to have been trained{f': {listed(kept)}' * bool(kept)}. The adapter "
+                "lacks them, and --merge-lora keeps them."
+            )
+        noted = [name for name, note in self.notes.items() if "sample" in note and ".original_module." not in name]
+        if noted and self._base is not None:
+            try:  # Every name and shape, but the values of the smallest matrix alone.
+                found = self._taken_from(replace(self._base, downloads=False), noted)
+                shapes = self._model.shapes
+                export.read(found[min(noted, key=lambda name: (len(shapes[name]) < 2, math.prod(shapes[name])))])
+            except ValueError as error:
+                warnings.append(f"The adapter may not suit its base. {error}")
+        return warnings
+
+    def _taken_from(self, base: Repository, names: list[str]) -> Weights:
+        notes = {bare_name(name): self.notes[name] for name in names}
+        found = base_model.left_out(self._model.bare, notes, base, self._run_dtype)
+        cast = {id(e): replace(e, dtype=self._dtype) if e.dtype.is_floating_point else e for e in found.values()}
+        return {name: cast[id(found[bare_name(name)])] for name in names}
