@@ -22,11 +22,11 @@ def remedies_for(shape: Shape, training: Training, hardware: Hardware) -> list[s
     """Return the changes that make the model fit, single ones first, and those that need a larger GPU last."""
     singles = list(_changes(shape, training, hardware))
     is_one_enough = any(memory_of(shape, replace(training, **new), hardware).fits for _, new in _leaner(training))
-    several = [] if is_one_enough else _beginning_with_the_gpu(shape, training, hardware, bool(singles))
+    several = [] if is_one_enough else _beginning_with_the_gpu(shape, training, hardware)
     return sorted(dict.fromkeys(singles + several), key=lambda flags: "--gpu-memory" in flags)
 
 
-def _beginning_with_the_gpu(shape: Shape, training: Training, hardware: Hardware, has_others: bool) -> list[str]:
+def _beginning_with_the_gpu(shape: Shape, training: Training, hardware: Hardware) -> list[str]:
     """Return remedies that first make every change that spares the GPU's memory, and then one more if need be."""
 
     def shortage(training: Training) -> int:
@@ -38,7 +38,7 @@ def _beginning_with_the_gpu(shape: Shape, training: Training, hardware: Hardware
             if shortage(changed := replace(training, **fields)) < shortage(training):
                 training = changed
                 flags.append(flag)
-    if shortage(training) and not (has_others and list(_changes(shape, training, hardware))):
+    if shortage(training) and not any(_changes(shape, training, hardware)):
         gb = _least_gb(shape, training, replace(hardware, host_bytes=_MOST_GB * _GB), "gpu_bytes", _MOST_GPU_GB)
         if gb is None:
             return []
