@@ -81,7 +81,7 @@ def find(config: Any, shapes: Shapes, within: str, adapt: Adapt | None) -> Skele
 def _classes(config: Any) -> list[type]:
     """Return transformers' classes for this kind of config, with the one that it names first."""
     classes = [getattr(transformers, str(name), None) for name in config.architectures or ()]
-    for name in dir(transformers):
+    for name in sorted(transformers.__all__):  # type: ignore[attr-defined]  # Its `dir` takes quadratic time.
         # A model for multiple choice has the very weights of a classifier with one label, so it has to be named.
         if re.fullmatch(r"MODEL_(FOR_(?!MULTIPLE_CHOICE).*_)?MAPPING", name):
             mapped = getattr(transformers, name).get(type(config), ())
