@@ -4,7 +4,8 @@ BIN := .venv/bin
 TORCH := torch==2.13.0
 TESTED := lightning==2.6.6 jsonargparse==4.54.0 transformers==5.27.1 peft==0.22.0 matplotlib==3.11.2 hjson==3.1.0 \
 	webencodings==0.6.1
-TESTED_TOOLS := lion-pytorch==0.2.5 pytest==9.2.0 pytest-xdist==3.9.0 ruff==0.17.8 mypy==2.5.0 import-linter==2.18
+TESTED_TOOLS := lion-pytorch==0.2.5 bitsandbytes==0.51.0 torchao==0.18.0 pytest==9.2.0 pytest-xdist==3.9.0 \
+	ruff==0.17.8 mypy==2.5.0 import-linter==2.18
 TORCH_FOLDER := import importlib.metadata as m; d = m.distribution("torch"); \
 	assert tuple(map(int, d.version.split(".")[:2])) >= (2, 11); print(d.locate_file(""))
 

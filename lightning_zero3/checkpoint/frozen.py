@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from lightning_zero3.checkpoint import extension, matching
 from lightning_zero3.checkpoint.agreement import Exchange
+from lightning_zero3.model import bnb
 from lightning_zero3.model.parameter import binding_of
+from lightning_zero3.model.weights import is_quantized_part, layer_of, weights_of
 from lightning_zero3.ops.fingerprint import fingerprint
 from lightning_zero3.ops.master import Master
 from lightning_zero3.storage.tiers import HOST
@@ -58,10 +60,14 @@ def leave_out(
     """
     weights, notes = copy(checkpoint.get("state_dict", {})), {}
     for name, parameter in module.named_parameters(remove_duplicate=False):
-        is_frozen = not parameter.requires_grad and name not in trained
-        if is_frozen and name in weights and name in at_first and at_first[name].are_in(parameter):
-            notes[name] = {"shape": list(parameter.shape), "sample": _sample(parameter)}
+        if parameter.requires_grad or name in trained or name not in weights:
+            continue
+        parts = {name + suffix: part for suffix, part in weights_of(layer_of(module, name), parameter).items()}
+        if parts and all(key in at_first and at_first[key].are_in(part) for key, part in parts.items()):
+            notes[name] = _note(layer_of(module, name), parameter)
             del weights[name]
+    for key in [key for key in weights if "packed" in notes.get(bnb.weight_of_key(key) or "", ())]:
+        del weights[key]
     if not notes:
         return checkpoint
     if extension.UNAVERAGED in checkpoint:
@@ -86,7 +92,11 @@ def left_out_of(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
 def differing(module: nn.Module, notes: Mapping[str, Any]) -> list[str]:
     """Return the names of the noted weights that the module lacks, or has with other values. Collective."""
     parameters = dict(module.named_parameters(remove_duplicate=False))
-    return [name for name, note in notes.items() if name not in parameters or not _is_as_noted(parameters[name], note)]
+    return [
+        name
+        for name, note in notes.items()
+        if name not in parameters or not _is_as_noted(layer_of(module, name), parameters[name], note)
+    ]
 
 
 def report(names: Collection[str], strict: bool, path: object) -> None:
@@ -113,11 +123,27 @@ def excusing(module: nn.Module, names: Collection[str]) -> Iterator[None]:
         yield
 
 
-def _is_as_noted(parameter: Tensor, note: Mapping[str, Any]) -> bool:
-    return list(parameter.shape) == note["shape"] and all(
+def _note(layer: nn.Module, parameter: Tensor) -> dict[str, Any]:
+    """Of a quantized parameter, the sample is taken from its largest part, the packed values."""
+    largest = max(weights_of(layer, parameter).values(), key=Tensor.numel, default=None)
+    if largest is None:
+        return {"shape": list(parameter.shape)}
+    plain = {"shape": list(largest.shape), "sample": _sample(largest)}
+    return {"shape": bnb.unpacked_shape(parameter), "packed": plain} if is_quantized_part(largest) else plain
+
+
+def _is_as_noted(layer: nn.Module, parameter: Tensor, note: Mapping[str, Any]) -> bool:
+    if bnb.awaits_packing(parameter):
+        return "packed" in note and list(parameter.shape) == note["shape"]
+    own = _note(layer, parameter)
+    return own.keys() == note.keys() and _are_alike(own.get("packed", own), note.get("packed", note))
+
+
+def _are_alike(own: Mapping[str, Any], note: Mapping[str, Any]) -> bool:
+    return own["shape"] == note["shape"] and all(
         math.isclose(ours, noted, rel_tol=_RELATIVE_TOLERANCE, abs_tol=_ABSOLUTE_TOLERANCE)
         or (math.isnan(ours) and math.isnan(noted))
-        for ours, noted in zip(_sample(parameter), note["sample"], strict=True)
+        for ours, noted in zip(own["sample"], note["sample"], strict=True)
     )
 
 

@@ -7,7 +7,6 @@ those that the kernel still reports as the file's are dropped.
 import ctypes
 import mmap
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_zero3.checkpoint.nesting import map_tensors
 from lightning_zero3.storage.host import trim_heap
+from lightning_zero3.storage.mappings import file_mappings
 from lightning_zero3.storage.tiers import HOST
 from lightning_zero3.tensor.layout import Span, is_dense
 from lightning_zero3.tensor.sharded import wrap
@@ -35,12 +35,7 @@ class MappedPages(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        lines = (line.split() for line in Path("/proc/self/maps").read_bytes().splitlines())
-        self._mappings = [
-            Span(*(int(address, 16) for address in addresses.split(b"-")))
-            for addresses, rights, _, _, inode, *_ in lines
-            if rights == b"rw-p" and inode != b"0"
-        ]
+        self._mappings = [Span(mapping.start, mapping.stop) for mapping in file_mappings()]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})

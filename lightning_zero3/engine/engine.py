@@ -17,6 +17,7 @@ from lightning_zero3.distributed.world import World
 from lightning_zero3.engine.options import with_folders
 from lightning_zero3.engine.run import Run
 from lightning_zero3.model.construction import sharding_as_built
+from lightning_zero3.model.init_shard import InitMemory
 from lightning_zero3.model.parameter import masters_of
 from lightning_zero3.optim.offload import OffloadOptimizer
 from lightning_zero3.shards.placement import Options
@@ -35,11 +36,12 @@ class Engine:
         self.offloaded: dict[int, OffloadOptimizer] = {}
         self.kept_masters: Mapping[str, Tensor] = {}  # Kept between runs, like the optimizers.
         self._world: World | None = None  # Kept too: what is left sharded may still be asked for.
+        self._init_memory: InitMemory | None = None  # From the first building until the run opens.
         self.has_failed = False
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, as of a callback that refers to its Trainer, has no part in any run."""
-        return vars(self) | {"run": None, "offloaded": {}, "_world": None}
+        return vars(self) | {"run": None, "offloaded": {}, "_world": None, "_init_memory": None}
 
     def join_world(self) -> World:
         if self._world is None:
@@ -48,9 +50,15 @@ class Engine:
                 atexit.register(_end_together, weakref.ref(self._world))  # It runs before Lightning ends the group.
         return self._world
 
-    def building(self) -> AbstractContextManager[None]:
+    def building(self, root_folder: str) -> AbstractContextManager[None]:
         """Shard parameters as they are made within the block."""
-        return sharding_as_built(self.join_world, self.options.chunk_bytes)
+        options = self.options
+        if self._init_memory is None:
+            has_folders = bool(options.folders) or Tier.DISK in (options.weights, options.state)
+            has_disk = has_folders and options.weights in (None, Tier.DISK)
+            find_folders = (lambda: with_folders(options, root_folder).folders) if has_disk else None
+            self._init_memory = InitMemory(options.host_bytes, find_folders)
+        return sharding_as_built(self.join_world, self._init_memory, options.chunk_bytes)
 
     def before(self, collective: str, value: T = None, group: Any = None) -> T:  # type: ignore[assignment]
         """Wait for all ranks, before a collective of Lightning's, in which a failed peer would go unnoticed."""
@@ -69,7 +77,7 @@ class Engine:
         tell: Callable[[str], None],
     ) -> Run:
         """Begin a run. Nothing is sharded yet. Collective."""
-        options = with_folders(self.options, root_folder)
+        options, self._init_memory = with_folders(self.options, root_folder), None
         self.run = Run(module, options, self.join_world(), device, precision, fitting, tell)
         return self.run
 
@@ -110,6 +118,8 @@ class Engine:
         usage = {tier.value: {role.value: used[tier][role] for role in Role if used[tier][role]} for tier in tiers}
         if self.run.cache.nbytes:
             usage[Tier.DEVICE.value]["cached weights"] = self.run.cache.nbytes
+        if unsharded_bytes := self.run.store.allocator.unsharded_bytes:
+            usage[Tier.DEVICE.value]["unsharded weights"] = unsharded_bytes
         return usage
 
     def abort(self, error: BaseException) -> None:

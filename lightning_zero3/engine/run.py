@@ -12,7 +12,10 @@ from lightning_zero3.distributed.world import World
 from lightning_zero3.engine.passes import Passes
 from lightning_zero3.gradients.accumulators import Accumulators
 from lightning_zero3.gradients.hooks import GradientHooks
-from lightning_zero3.model.sharded_model import ShardedModel, own_host_bytes
+from lightning_zero3.model import bnb, whole
+from lightning_zero3.model.packing import model_bytes
+from lightning_zero3.model.sharded_model import ShardedModel
+from lightning_zero3.model.weights import round_as_ddp_does
 from lightning_zero3.ops.kernels import Kernels
 from lightning_zero3.optim.fused import FusedStep
 from lightning_zero3.optim.known import recipe_for
@@ -48,7 +51,7 @@ class Run:
         self._tell, self._told, self._state_dtype = tell, set[str](), options.state_dtype
         if world.rank == 0:
             torch_private.warn_if_untested()
-        placement = place(options, world, device, sum(map(own_host_bytes, module.parameters())), fitting)
+        placement = place(options, world, device, model_bytes(module), fitting)
         store = self.store = ShardStore(world, device, placement, options.folders)
         if store.allocator.disk is not None:
             tell(describe_disk(store.allocator.disk.volume))
@@ -73,10 +76,19 @@ class Run:
         has_device = device.type != "cpu" or placement.probe is not None
         self._stores_state_late = has_device and options.route is Route.AUTO
 
-    def shard(self) -> None:
-        """Shard all of the module that is not sharded yet. Collective."""
+    def shard(self, added: nn.Module) -> None:
+        """Shard all that is not sharded yet. `added` is the module, or under Fabric its newest part. Collective."""
+        module, store = self.model.module, self.store
+        for layer in added.modules():
+            bnb.pack(layer, store.device)
         self.model.shard(everywhere=True)
-        self.model.module.to(self.store.device)  # Only the module's buffers move: the parameters show that device.
+        module.to(store.device)  # The sharded parameters show that device, so they do not move.
+        self.model.shard()  # Wrappers have been rebuilt.
+        round_as_ddp_does(added)
+        if unsharded := whole.whole_parameters(module):
+            whole.take_first_ranks_values(unsharded, store.world)
+            store.allocator.unsharded_bytes = whole.nbytes_of(unsharded)
+            self._tell(whole.describe(unsharded))
         self._working.share_out()
         self._planner.notice_weights()
 

@@ -28,7 +28,7 @@ class Alias(NamedTuple):
         return tensor
 
 
-def find_aliases(module: nn.Module, parameters: dict[str, nn.Parameter], device: torch.device) -> list[Alias]:
+def find_aliases(module: nn.Module, parameters: dict[str, Tensor], device: torch.device) -> list[Alias]:
     """Raise for an alias that cannot follow. Those on another device are left behind, as they are under DDP."""
     owners: dict[torch.UntypedStorage, list[str]] = {}
     for name, parameter in parameters.items():

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from lightning_zero3 import torch_private
 from lightning_zero3.gradients.accumulators import InAccumulator
 from lightning_zero3.gradients.hooks import GradientHooks
-from lightning_zero3.model.construction import InitShard
+from lightning_zero3.model.init_shard import InitShard
 from lightning_zero3.ops.master import REST_DTYPE
 from lightning_zero3.shards.chunk import InSlot, Slot
 from lightning_zero3.storage.tiers import HOST
@@ -51,7 +51,7 @@ class BoundParameter:
             source.name, source.backing = self.slot.name, backing
         become(parameter, wrap(source, blank_like(parameter), self.slot.chunk.store.device))
         assert isinstance(parameter, ShardedTensor)
-        self.parameter = parameter
+        self.parameter, backing.owner = parameter, weakref.ref(parameter)
         parameter.zero3_binding = hooks.owners[self.slot] = self
         self._last_gradient: Callable[[], Tensor | None] = lambda: None  # So that `p.grad is p.grad`.
         self._hook = None

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_zero3.distributed.world import World
+from lightning_zero3.model.weights import has_own_ways, is_quantized_part
 from lightning_zero3.storage import machine
 from lightning_zero3.storage.sizes import format_bytes
 from lightning_zero3.tensor.layout import is_dense
@@ -18,9 +19,7 @@ from lightning_zero3.tensor.sharded import Bindable, ShardedTensor
 from lightning_zero3.tensor.view import extent_of
 
 
-def check_parameters(
-    module: nn.Module, parameters: dict[str, nn.Parameter], world: World, device: torch.device
-) -> None:
+def check_parameters(module: nn.Module, parameters: dict[str, Tensor], world: World, device: torch.device) -> None:
     """Raise for a parameter that cannot be sharded, or that differs between the ranks. Collective."""
     for name, parameter in parameters.items():
         if problem := why_not_shardable(parameter):
@@ -42,7 +41,7 @@ def check_parameters(
             )
 
 
-def check_untied(parameters: dict[str, nn.Parameter]) -> None:
+def check_untied(parameters: dict[str, Tensor]) -> None:
     """Raise for sharded parameters that would share memory in plain torch. Call it between steps."""
     sharded = {name: p for name, p in parameters.items() if isinstance(p, Bindable)}
     if len({p.zero3_source for p in sharded.values() if p.zero3_source.twin is None}) == len(sharded):
@@ -57,25 +56,27 @@ def check_untied(parameters: dict[str, nn.Parameter]) -> None:
     _check_apart(extents)
 
 
-def why_not_shardable(parameter: nn.Parameter) -> str | None:
+def why_not_shardable(parameter: Tensor) -> str | None:
     if nn.parameter.is_lazy(parameter):
         return "it has no shape yet. Run the lazy module once in `setup` or `configure_model`."
     if parameter.is_meta:
         return "it is on the meta device and has no values. Create or load it in `configure_model`."
     if parameter.layout != torch.strided or parameter.is_quantized:
         return "it is not a dense tensor. Register it as a buffer if it is frozen."
-    cls = type(parameter)
-    has_own_ways = not issubclass(cls, nn.Parameter) or cls.to is not Tensor.to
-    if has_own_ways and not isinstance(parameter, ShardedTensor):
-        return f"it is a {cls.__name__}, which manages its own memory. Load the model without quantization or DTensor."
+    if has_own_ways(parameter) and not isinstance(parameter, ShardedTensor) and not is_quantized_part(parameter):
+        return (
+            f"it is a {type(parameter).__name__}, which manages its own memory. Freeze a quantized parameter and train "
+            "an adapter, or load the model without quantization or DTensor."
+        )
     return None
 
 
-def _check_no_overlap(parameters: dict[str, nn.Parameter]) -> None:
+def _check_no_overlap(parameters: dict[str, Tensor]) -> None:
     _check_apart(
         (str(parameter.device), parameter.data_ptr(), parameter.data_ptr() + parameter.nbytes, name)
         for name, parameter in parameters.items()
-        if not isinstance(parameter, ShardedTensor) and is_dense(parameter.shape, parameter.stride())
+        if not isinstance(parameter, ShardedTensor) and not is_quantized_part(parameter)
+        if is_dense(parameter.shape, parameter.stride())
     )
 
 
@@ -87,7 +88,7 @@ def _check_apart(extents: Iterable[tuple[Any, int, int, str]]) -> None:
             raise _sharing_error(first, second)
 
 
-def _check_not_scripted(module: nn.Module, parameters: dict[str, nn.Parameter]) -> None:
+def _check_not_scripted(module: nn.Module, parameters: dict[str, Tensor]) -> None:
     names = {id(parameter): name for name, parameter in parameters.items()}
     scripted = (part for part in module.modules() if isinstance(part, torch.jit.ScriptModule))
     for name in (names[id(weight)] for part in scripted for weight in part.parameters() if id(weight) in names):
@@ -104,7 +105,7 @@ def _sharing_error(first: str, second: str) -> ValueError:
     )
 
 
-def _check_same_on_all_ranks(parameters: dict[str, nn.Parameter], world: World) -> None:
+def _check_same_on_all_ranks(parameters: dict[str, Tensor], world: World) -> None:
     own = [
         f"{name} ({p.dtype}, {tuple(p.shape)}{'' if p.requires_grad else ', frozen'})" for name, p in parameters.items()
     ]

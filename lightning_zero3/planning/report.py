@@ -11,6 +11,8 @@ def describe_plan(allocator: Allocator, ranks: int, working_bytes: int, demand_b
     lines = [f"lightning-zero3's plan, with {format_bytes(demand_bytes)} of the device for activations and the like:"]
     for tier in allocator.ledger.tiers:
         parts = [f"{format_bytes(used[tier][role])} of {role.value}" for role in Role if used[tier][role]]
+        if tier is Tier.DEVICE and allocator.unsharded_bytes:
+            parts.append(f"{format_bytes(allocator.unsharded_bytes)} of unsharded weights")
         if tier is Tier.DEVICE and (used[Tier.HOST].total() or ranks > 1):
             parts.append(f"up to {format_bytes(working_bytes)} of cached weights and data in transit")
         lines.append(f"  on the {tier.value}: {', '.join(parts) or 'nothing'}")

@@ -32,7 +32,8 @@ def averages_off_the_device(trainer: Trainer, engine: Engine) -> Iterator[None]:
     with ExitStack() as stack:
         for callback in _averagers(trainer):
             if isinstance(callback, WeightAveraging):
-                stack.enter_context(running_within(callback, "setup", partial(_copying, callback, engine, stack)))
+                copying = partial(_copying, callback, engine, trainer.default_root_dir, stack)
+                stack.enter_context(running_within(callback, "setup", copying))
                 stack.enter_context(around_swaps(callback, partial(_showing_masters, engine)))
                 stack.enter_context(running_within(callback, "on_load_checkpoint", MappedPages))
             else:  # It would move the copy to its `device` in mid-run.
@@ -63,9 +64,9 @@ def _averagers(trainer: Trainer) -> list[Averager]:
 
 
 @contextmanager
-def _copying(callback: WeightAveraging, engine: Engine, run: ExitStack) -> Iterator[None]:
+def _copying(callback: WeightAveraging, engine: Engine, root_folder: str, run: ExitStack) -> Iterator[None]:
     """Shard the model as the callback builds it: it calls `configure_model` by itself."""
-    with averaging_on(callback, HOST), engine.building(), warnings.catch_warnings():
+    with averaging_on(callback, HOST), engine.building(root_folder), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*WeightAveraging doesn't support sharding")
         yield
     if (average := averaged_model(callback)) is not None:

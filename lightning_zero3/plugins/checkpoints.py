@@ -7,12 +7,13 @@ from typing import Any
 from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import ParallelStrategy
 
-from lightning_zero3.checkpoint import extension, frozen, masters, matching
+from lightning_zero3.checkpoint import extension, frozen, masters, matching, scales
 from lightning_zero3.checkpoint.agreement import failing_together
 from lightning_zero3.checkpoint.pages import MappedPages
 from lightning_zero3.compat.checkpoint import assembly, folder, naming
 from lightning_zero3.engine.engine import Engine
 from lightning_zero3.engine.options import read_switch
+from lightning_zero3.model.weights import named_weights
 from lightning_zero3.plugins.checkpoint_files import CheckpointFiles
 
 
@@ -29,8 +30,8 @@ class Checkpoints:
 
     def note_first_values(self) -> None:
         if self._excludes_frozen:
-            parameters = self._module.named_parameters(remove_duplicate=False)
-            new = {name: parameter for name, parameter in parameters if name not in self._first_values}
+            weights = named_weights(self._module, remove_duplicate=False)
+            new = {name: weight for name, weight in weights.items() if name not in self._first_values}
             self._first_values |= frozen.first_values(new, self.files.exchange)
 
     def note_what_is_trained(self) -> None:
@@ -58,11 +59,12 @@ class Checkpoints:
             if "state_dict" not in checkpoint:
                 raise KeyError(f'{path} has no "state_dict", so it is not a Lightning checkpoint.')
             left_out = frozen.left_out_of(checkpoint)
-            matching.check_module(module, checkpoint["state_dict"], strict, path, left_out)
+            weights, their_scales = scales.split_off(module, checkpoint["state_dict"])
+            matching.check_module(module, weights, strict, path, left_out)
             if (names := frozen.differing(module, left_out)) and self._strategy.is_global_zero:  # Its values count.
                 frozen.report(names, strict, path)
-        with MappedPages(), frozen.excusing(module, left_out):
-            module.load_state_dict(checkpoint["state_dict"], strict=strict)
+        with MappedPages(), frozen.excusing(module, left_out), scales.loading(module, their_scales):
+            module.load_state_dict(weights, strict=strict)
         self._trained.update(checkpoint["state_dict"])  # Loaded weights may differ from those the model is built with.
 
     def restore_optimizers(self, checkpoint: Mapping[str, Any]) -> None:

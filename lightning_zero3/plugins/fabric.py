@@ -112,7 +112,7 @@ class Zero3FabricStrategy(DDPStrategy):
     @contextmanager
     @override
     def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        with super().module_init_context(empty_init), self._engine.building():
+        with super().module_init_context(empty_init), self._engine.building(os.getcwd()):
             yield
 
     @override
@@ -136,7 +136,7 @@ class Zero3FabricStrategy(DDPStrategy):
             for key, model in self._models.items()
             for name in getattr(model, "_ddp_params_and_buffers_to_ignore", ())
         }
-        run.shard()
+        run.shard(module)
         wrapper = _FabricStepWrapper(module, run.model, run.passes, run.store.world, fitting=True)
         wrapper.sync_buffers()
         self._wrappers[key] = weakref.ref(wrapper)

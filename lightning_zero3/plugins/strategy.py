@@ -1,5 +1,6 @@
 """The strategy: DDP's launchers, collectives and hook order, with sharded parameters in the place of its wrapper."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import timedelta
@@ -198,7 +199,7 @@ class Zero3Strategy(DDPStrategy):
         precision, folder = self.precision_plugin.precision, trainer.default_root_dir
         run = engine.open(module, self.root_device, precision, folder, fitting, rank_zero_info)
         shard_averages(trainer, run.store)
-        run.shard()
+        run.shard(module)
         connect(self.precision_plugin, run)
         self.model = wrapper = StepWrapper(module, run.model, run.passes, run.store.world, fitting)
         wrapper.sync_buffers()
@@ -252,7 +253,9 @@ class Zero3Strategy(DDPStrategy):
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
         # Before spawning or forking there are no ranks to shard over, and they are to get the model from us.
         is_parent = self._start_method != "popen" and not torch.distributed.is_initialized()
-        with super().tensor_init_context(empty_init), nullcontext() if is_parent else self._engine.building():
+        module = self.lightning_module  # None in `trainer.init_module()`, where Lightning's default has to do.
+        folder = os.getcwd() if module is None else module.trainer.default_root_dir
+        with super().tensor_init_context(empty_init), nullcontext() if is_parent else self._engine.building(folder):
             yield
 
     @override

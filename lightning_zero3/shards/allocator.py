@@ -32,6 +32,7 @@ class Allocator:
             self.ledger.limits[Tier.DISK] = min(free_bytes[rank] for rank in world.node)
         self._locks_pages = streams.device.type == "cuda"
         self.changes = 0  # Counts the buffers that were made or moved.
+        self.unsharded_bytes = 0  # Of frozen weights that stay whole on the device, outside any budget.
         self._toucher = host.PageToucher(placement.cpus, placement.threads)
         self._arenas: dict[tuple[bool, Role], host.Arena] = {}
 

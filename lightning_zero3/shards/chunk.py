@@ -1,6 +1,6 @@
 """A chunk of weights, the unit of transfer and placement, and a parameter's slot in it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -72,11 +72,12 @@ class Chunk:
             copy(self.rest.shard, rest)
             store.retype(weight, self._read_as, rounded)
 
-    def fill(self, shard: Tensor) -> None:
-        """Give this rank's shard its first values. Collective."""
+    def fill(self, parts: Sequence[tuple[Span, Tensor]]) -> None:
+        """Give spans of this rank's shard their first values, from the host. Collective."""
 
         def job() -> None:
-            write_shards([buffer.shard for buffer in self.buffers], shard, self.assign)
+            for span, values in parts:
+                write_shards([buffer.shard[span.slice] for buffer in self.buffers], values, self.assign)
 
         self.store.submit_and_wait(job, self.buffers, self.layout.whole, self.name)
 
@@ -110,6 +111,7 @@ class InSlot(InStore):
     def __init__(self, slot: Slot, cache: DeviceCache) -> None:
         self.slot, self.store, self._cache = slot, slot.chunk.store, cache
         self.name, self.numel = slot.name, slot.span.numel
+        self.owner: Callable[[], Tensor | None] = lambda: None  # The tensor that is bound to the slot.
 
     @property
     def key(self) -> Slot:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -67,12 +68,15 @@ class Placement:
     threads: int
 
 
-def place(
-    options: Options, world: World, device: torch.device, reclaimable_host_bytes: int, fitting: bool
-) -> Placement:
-    """`reclaimable_host_bytes` is what this rank frees as its parameters are sharded. Collective."""
+class ModelBytes(NamedTuple):
+    weights: int
+    reclaimable: int  # Of the host: what this rank frees as its parameters are sharded.
+
+
+def place(options: Options, world: World, device: torch.device, model: ModelBytes, fitting: bool) -> Placement:
+    """Collective."""
     free_device = machine.free_device_bytes(device) if device.type == "cuda" else 0
-    memory = machine.free_host_bytes(), reclaimable_host_bytes, free_device
+    memory = machine.free_host_bytes(), model.reclaimable, free_device
     everyones = world.exchange("placement", (*memory, machine.own_cpus(), machine.cpus_near(device), str(device)))
     free_host, reclaimable, _, allowed, near, devices = zip(*(everyones[rank] for rank in world.node), strict=True)
     host_limit, ranks_on_device = min(free_host) + sum(reclaimable), max(map(devices.count, devices))
@@ -95,6 +99,9 @@ def place(
     probe = None if is_fixed else probe_for(device, ranks_on_device)
     state = options.state or (None if probe else Tier.HOST)
     shares_weights = world.size > 1 and shared
+    if shares_weights and options.folders and options.weights is None and options.fetch is Fetch.AUTO:
+        # Shared weights cannot spill. Half of the host leaves room for the tiles, the cache and some state.
+        shares_weights = all(world.exchange("the room for shared weights", model.weights <= host_limit // 2))
     if shares_weights and may_choose and options.weights is None:
         shares_weights = not transport.gathers_faster_than_it_fetches()
     weights = options.weights or (None if probe and not shares_weights else Tier.HOST)

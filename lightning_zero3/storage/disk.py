@@ -100,10 +100,11 @@ class Disk:
         return _TILES * _tile_bytes(host_bytes // 16)
 
     def zeros(self, numel: int, dtype: torch.dtype) -> Extent:
-        offset, is_zero = self.volume.take(numel * dtype.itemsize)
-        extent = Extent(self, _Lease(), offset, numel, dtype)
-        weakref.finalize(extent.lease, self.volume.release, offset, extent.nbytes).atexit = False
+        extent, is_zero = self._take(numel, dtype)
         return extent if is_zero else extent.copy_(torch.zeros(1, dtype=dtype, device="cpu").expand(numel))
+
+    def empty(self, numel: int, dtype: torch.dtype) -> Extent:
+        return self._take(numel, dtype)[0]
 
     @contextmanager
     def tile_for(self, extent: Extent) -> Iterator[Tensor]:
@@ -143,6 +144,12 @@ class Disk:
             pool.shutdown(wait)
         with self._lock:
             self._free_tiles = []
+
+    def _take(self, numel: int, dtype: torch.dtype) -> tuple[Extent, bool]:
+        offset, is_zero = self.volume.take(numel * dtype.itemsize)
+        extent = Extent(self, _Lease(), offset, numel, dtype)
+        weakref.finalize(extent.lease, self.volume.release, offset, extent.nbytes).atexit = False
+        return extent, is_zero
 
 
 def _tile_bytes(host_bytes: int) -> int:

@@ -260,6 +260,7 @@ def _cast(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         and device == view.device
         and dtype != view.dtype
         and dtype.is_floating_point
+        and view.dtype.is_floating_point  # Integers are cast to be scaled, often in place.
         and kwargs.get("memory_format") in (None, torch.preserve_format)
         and is_whole(view)
     ):

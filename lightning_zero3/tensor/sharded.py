@@ -187,6 +187,9 @@ class ShardedTensor(Bindable, SourceView):
         copy.requires_grad_(self.requires_grad)
         if isinstance(self, nn.Parameter):
             _disguise(copy, self.zero3_plain_class)
+            if self.zero3_plain_class.__deepcopy__ is not nn.Parameter.__deepcopy__:  # A quantized one has its scales.
+                memo[id(self)] = copy
+                vars(copy).update(deepcopy(_users_attributes(self), memo))
             if self.zero3_binding is not None:
                 self.zero3_binding.take_copy(copy)
         else:

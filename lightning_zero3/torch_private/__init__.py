@@ -159,6 +159,11 @@ def has_own_dispatch(cls: type[Tensor]) -> bool:
     return cls.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
 
 
+def intercepts_operators(cls: type[Tensor]) -> bool:
+    """Whether a subclass of `nn.Parameter` has a `__torch_function__` or a `__torch_dispatch__` of its own."""
+    return cls.__torch_function__ is not no_torch_function or has_own_dispatch(cls)
+
+
 def is_recording() -> bool:
     """Whether operators are being traced or captured, instead of simply run."""
     keys = torch._C._TorchDispatchModeKey

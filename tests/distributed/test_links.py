@@ -20,7 +20,8 @@ def _tier_of_weights(options, nodes, gathers_faster, fitting=True):
     with patch.object(placement, "Transport") as transport, planning_on(Card(10**9)):
         transport().is_nccl = True
         transport().gathers_faster_than_it_fetches.return_value = gathers_faster
-        chosen = placement.place(Zero3Strategy(**options)._engine.options, world, torch.device("cpu"), 0, fitting)
+        read, empty = Zero3Strategy(**options)._engine.options, placement.ModelBytes(0, 0)
+        chosen = placement.place(read, world, torch.device("cpu"), empty, fitting)
     return "shared" if chosen.shared and chosen.tiers[Role.WEIGHTS] is Tier.HOST else chosen.tiers[Role.WEIGHTS]
 
 

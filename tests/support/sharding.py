@@ -14,6 +14,6 @@ from tests.support.ranks import DEVICE
 def sharded(module, device_bytes=0, chunk_bytes=1, precision="32-true"):
     options = Options(Tier.HOST, Tier.HOST, device_bytes, None, chunk_bytes, Fetch.AUTO, Route.CPU)
     run = Run(module, options, World(0, 1, 0, timedelta(seconds=30)), DEVICE, precision, True, print)
-    run.shard()
+    run.shard(module)
     yield run
     run.close(together=True)

@@ -20,6 +20,7 @@ from lightning_zero3.cli.huggingface.folder import Contents
 from lightning_zero3.cli.huggingface.skeleton import Skeleton
 from lightning_zero3.cli.huggingface.trained import Trained
 from lightning_zero3.cli.huggingface.weights import Weights, blanks_of, main_dtype
+from lightning_zero3.model import bnb
 
 _WRAPPERS = re.compile(r"(^|(?<=\.))(_orig_mod|_forward_module)\.")  # Of `torch.compile` and of Fabric.
 
@@ -41,6 +42,7 @@ def contents_of(checkpoint: Mapping[str, Any], request: Request) -> Contents:
     entries |= {name: entries[first] for name, first in plan.ties.items()}
     saved = {_WRAPPERS.sub("", name): entry for name, entry in entries.items()}
     notes = {_WRAPPERS.sub("", n): note for n, note in extension.part(checkpoint, "frozen").items() if n not in entries}
+    saved, notes = _without_quantized(saved, notes)
     within = request.prefix and _WRAPPERS.sub("", request.prefix.removesuffix(".") + ".")
     shapes = {name: tuple(entry.tensor.shape) for name, entry in saved.items()}
     shapes |= {name: tuple(note["shape"]) for name, note in notes.items()}
@@ -64,9 +66,22 @@ def contents_of(checkpoint: Mapping[str, Any], request: Request) -> Contents:
     weights = adapters.merged(model.adapted, model.bare, trained.weights) if adapter else trained.weights(model.shapes)
     if request.base_model and not trained.notes:
         warnings.append("No weight is taken from --base-model, since the checkpoint has them all.")
-    if any("sample" not in note for note in trained.notes.values()):
+    if any("packed" in note for note in trained.notes.values()):
+        warnings.append("The adapter was trained on a quantized base, and is merged into the unquantized one.")
+    elif any("sample" not in note for note in trained.notes.values()):
         warnings.append("The checkpoint has the adapter alone, so nothing shows that this base is the one it had.")
     return _whole_model(model, weights, given.generation, warnings)
+
+
+def _without_quantized(saved: Weights, notes: dict[str, Any]) -> tuple[Weights, dict[str, Any]]:
+    """Treat the weights that bitsandbytes packed as if the checkpoint had left them out."""
+    packed: dict[str, Any] = {}
+    for key, entry in saved.items():
+        if (name := bnb.weight_of_key(key)) in saved and key.endswith("SCB"):
+            packed[name] = {"shape": list(saved[name].tensor.shape), "packed": {}}
+        elif name in saved and ".quant_state." in key:  # JSON, in a tensor of bytes.
+            packed[name] = {"shape": json.loads(bytes(export.read(entry).tolist()))["shape"], "packed": {}}
+    return {key: entry for key, entry in saved.items() if (bnb.weight_of_key(key) or key) not in packed}, notes | packed
 
 
 def _configs(request: Request, has_lora: bool) -> tuple[Configs, Repository | None]:

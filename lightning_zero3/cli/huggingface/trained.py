@@ -47,7 +47,8 @@ class Trained:
     def beyond_the_adapter(self, in_adapter: Collection[str], stepped: int) -> list[str]:
         """Return warnings if the adapter on its base would not be the trained model. `stepped` parameters had state."""
         parameters = dict(self._model.adapted.get_base_model().named_parameters())
-        kept = [name for name in self.saved if name in parameters and name not in in_adapter] if self.notes else []
+        leaves_out_frozen = any(note.get("packed") != {} for note in self.notes.values())
+        kept = [name for name in self.saved if name in parameters and name not in in_adapter and leaves_out_frozen]
         warnings = []
         if kept or stepped > sum(parameter.requires_grad for parameter in parameters.values()) + self._others:
             warnings.append(
