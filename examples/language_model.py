@@ -7,10 +7,11 @@ python examples/language_model.py --config configs/offload.yaml
 
 import sys
 from pathlib import Path
+from typing import Literal
 
 import lightning as L
 import torch
-from adapters import with_adapters
+from adapters import quantizing, with_adapters
 from chunked_loss import chunked_loss, require_plain_head
 from corpus import CorpusError, python_reference, read_columns, read_text
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
@@ -28,6 +29,7 @@ class LanguageModel(L.LightningModule):
         lora_rank: With a rank, only LoRA adapters are trained.
         checkpointing: Whether backward computes each layer's activations again, so that they need not be kept.
         loss_chunk: With a number of tokens, the logits are made for that many at a time.
+        quantization: How bitsandbytes is to store the frozen base of a LoRA run.
     """
 
     def __init__(
@@ -37,17 +39,22 @@ class LanguageModel(L.LightningModule):
         lora_rank: int = 0,
         checkpointing: bool = False,
         loss_chunk: int = 0,
+        quantization: Literal["nf4", "int8"] | None = None,
     ) -> None:
         super().__init__()
+        if quantization and not lora_rank:
+            raise ValueError("A quantized model cannot be trained itself. Give `--model.lora_rank` too.")
         self.save_hyperparameters()
         self.name, self.learning_rate, self.lora_rank = name, learning_rate, lora_rank
-        self.checkpointing, self.loss_chunk = checkpointing, loss_chunk
+        self.checkpointing, self.loss_chunk, self.quantization = checkpointing, loss_chunk, quantization
         self.model, self.head_is_checked = None, False
 
     def configure_model(self) -> None:
         """What is built here is sharded as it is made, so it need not fit on a GPU."""
         if self.model is None:
-            self.model = AutoModelForCausalLM.from_pretrained(self.name, dtype=torch.get_default_dtype()).train()
+            settings = quantizing(self.quantization, self.trainer.strategy.root_device) if self.quantization else {}
+            self.model = AutoModelForCausalLM.from_pretrained(self.name, dtype=torch.get_default_dtype(), **settings)
+            self.model.train()
             if self.checkpointing:
                 self.model.gradient_checkpointing_enable({"use_reentrant": False})
             if self.lora_rank:

@@ -26,6 +26,7 @@ SAME_NUMBERS = ["plain", "ddp", "zero3_offload", "fsdp2"]
 VARIED = {
     "muon": "--size neox-tiny --optimizer muon",
     "adapters": "--size moe-tiny --optimizer handwritten --lora 2 --loss-chunk 5 --sequence 8",
+    "qlora": "--optimizer handwritten --lora 2 --nf4",
 }
 
 
@@ -309,3 +310,10 @@ def test_a_slip_in_a_later_command_stops_all_before_any_runs(slip, tmp_path):
     with pytest.raises(SystemExit):
         command_line.main(f"--records {tmp_path}/records.jsonl run {TINY} + {slip}".split())
     assert not list(tmp_path.iterdir())
+
+
+def test_loading_is_measured(tmp_path):
+    flags = f"--size tiny --precision 32-true --folder {tmp_path} --zero3 host_memory=10kB nvme_path={tmp_path}"
+    words = [sys.executable, "-m", "benchmarks.loading", *flags.split()]
+    result = subprocess.run(words, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0 and "'disk': {'weights'" in result.stdout, result.stderr

@@ -14,6 +14,7 @@ from corpus import CorpusError, docstrings_by_module, python_reference, read_col
 
 from tests.support import oracle
 from tests.support.hugging_face import TEXT
+from tests.support.quantized import save_base
 
 ROOT = Path(__file__).parents[1]
 CONFIGS = sorted((ROOT / "configs").glob("*.yaml"))
@@ -74,11 +75,13 @@ def test_the_language_model_learns(ranks, tmp_path, config):
     model_folder, name = save_tiny_bert(tmp_path, causal=True), config and config.stem
     if name == "long-context":  # BERT's head is more than one matrix.
         tiny_causal("llama", initializer_range=0.2).save_pretrained(model_folder)
+    elif name == "qlora":  # bitsandbytes' kernel for some CPUs needs whole blocks.
+        save_base(model_folder)
     arguments = [*(["--config", config] if config else []), f"--model.name={model_folder}", "--data.length=32"]
     arguments += ["--model.learning_rate=0.02", f"--trainer.default_root_dir={tmp_path}"]
     output, *_ = (ranks(2, 2) if name == "several-nodes" else ranks(1)).run(_run, "language_model.py", *arguments)
     before, _, after = output.split("Held-out loss: ")[1].split()[:3]
-    most = 0.95 if name == "lora" else 0.8  # The frozen head of this random model keeps most of the loss.
+    most = 0.95 if name in ("lora", "qlora") else 0.8  # The frozen head of this random model keeps most of the loss.
     assert float(after) < most * float(before) and "Sample:" in output and "optimizer state" in output
 
 

@@ -59,6 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--ranks", type=int, default=1, help="on this machine; they share GPUs if there are too few")
     run.add_argument("--optimizer", choices=OPTIMIZERS, default="adamw")
     run.add_argument("--lora", type=_positive, metavar="RANK", help="train adapters on all linear layers alone")
+    run.add_argument("--nf4", action="store_true", help="quantize the layers' matrices with bitsandbytes; needs --lora")
     run.add_argument("--loss-chunk", type=_positive, metavar="TOKENS", help="make logits for that many at a time")
     run.add_argument("--sequence", type=_positive, metavar="TOKENS", help="the most in one sequence")
     run.add_argument("--compile", action="store_true", help="each layer, with torch.compile")
@@ -68,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     check = commands.add_parser("check", help="compare our masters with those of torch's AdamW")
     _add_work(check, rows=_ROUTES, steps=2, clips=[CLIP, None], learning_rate=1e-4)
     check.set_defaults(precision="bf16-true", trace=None, compile=False, card=None, ranks=1)
-    check.set_defaults(optimizer="adamw", lora=None, loss_chunk=None, sequence=None)
+    check.set_defaults(optimizer="adamw", lora=None, nf4=False, loss_chunk=None, sequence=None)
 
     table = commands.add_parser("report", help="print the tables of any records")
     table.add_argument("files", nargs="*", type=Path, help="to merge; by default, that of --records")
@@ -120,6 +121,8 @@ def _jobs(command: argparse.Namespace) -> list[Job]:
         raise ValueError("`--optimizer` and `--lora` need `--rows` of floor, plain, ddp and this strategy's.")
     if size.masked and (command.lora or command.loss_chunk):
         raise ValueError("`--lora` and `--loss-chunk` need a causal language model.")
+    if command.nf4 and (not command.lora or size.model_type != "llama"):
+        raise ValueError("`--nf4` needs a Llama and `--lora`.")
     if command.card is not None and (command.device == "cpu" or not command.card):
         raise ValueError("`--card` needs a GPU, and a size above 0.")
     folder = Path(command.package).resolve() if command.package else None
@@ -147,6 +150,7 @@ def _jobs(command: argparse.Namespace) -> list[Job]:
             ranks=command.ranks,
             optimizer=command.optimizer,
             lora_rank=command.lora,
+            nf4=command.nf4,
             loss_chunk=command.loss_chunk,
             sequence=command.sequence,
         )

@@ -46,6 +46,7 @@ SIZES = {
     "8B": Size(128_256, 4096, 14336, 32, 32, 8, checkpointing=True),
     "13B": Size(32_000, 5120, 13824, 40, 40, 40, checkpointing=True),
     "32B": Size(32_000, 5120, 27648, 64, 40, 8, checkpointing=True),
+    "70B": Size(32_000, 8192, 28672, 80, 64, 8, checkpointing=True),
     "neox-tiny": Size(256, 32, 128, 2, 4, 4, checkpointing=True, model_type="gpt_neox"),
     "neox-20B": Size(50_432, 6144, 24576, 44, 64, 64, checkpointing=True, model_type="gpt_neox"),
     "moe-tiny": Size(256, 32, 64, 2, 4, 2, True, "qwen3_moe", more_settings=_FEW_EXPERTS),
@@ -90,7 +91,7 @@ def bytes_of(size: str | int) -> int:
 def variations(record: dict[str, Any]) -> list[str]:
     """How a record's work differs from a full fine-tune with AdamW."""
     forms = {"optimizer": "{}", "lora_rank": "LoRA of rank {}", "sequence": "sequences of {:,}"}
-    forms["loss_chunk"] = "the loss in chunks of {:,}"
+    forms |= {"loss_chunk": "the loss in chunks of {:,}", "nf4": "an NF4 base"}
     return [form.format(record[key]) for key, form in forms.items() if record.get(key)]
 
 
@@ -135,6 +136,7 @@ class Job:
     rank: int = 0
     optimizer: str = "adamw"
     lora_rank: int | None = None
+    nf4: bool = False
     loss_chunk: int | None = None  # Tokens whose logits exist at once.
     sequence: int | None = None  # Tokens, in the place of the size's own.
 
@@ -186,6 +188,7 @@ class Job:
             "ranks": self.ranks if self.ranks > 1 else None,
             "optimizer": self.optimizer if self.optimizer != "adamw" else None,
             "lora_rank": self.lora_rank,
+            "nf4": self.nf4 or None,
             "loss_chunk": self.loss_chunk,
             "sequence": self.sequence,
             "learning_rate": self.learning_rate,

@@ -13,7 +13,7 @@ from benchmarks.compare.jobs import ROWS, variations
 Record = dict[str, Any]
 
 _FOR_FLOOR = ("size", "tokens", "precision", "accumulation", "ranks", "tokens_by_step", "validate", "generate")
-_FOR_FLOOR += ("lora_rank", "loss_chunk", "sequence")
+_FOR_FLOOR += ("lora_rank", "nf4", "loss_chunk", "sequence")
 _FOR_TIMES = (*_FOR_FLOOR, "clip", "optimizer")
 _FOR_LOSSES = (*_FOR_TIMES, "learning_rate")
 _TIME_HEADS = {

@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, BertForMaskedLM
 
 from benchmarks.compare import optimizers
 from benchmarks.compare.jobs import SIZES, Job, Phase
+from benchmarks.compare.quantized import build_nf4
 from benchmarks.compare.ranks import Cards, share_cards
 from benchmarks.compare.recorder import Recorder
 
@@ -30,7 +31,10 @@ def build(job: Job) -> nn.Module:
     size = SIZES[job.size]
     config = AutoConfig.for_model(**size.config)
     torch.manual_seed(0)
-    model = BertForMaskedLM(config) if size.masked else AutoModelForCausalLM.from_config(config)
+    if job.nf4:
+        model = build_nf4(config, job.device)
+    else:
+        model = BertForMaskedLM(config) if size.masked else AutoModelForCausalLM.from_config(config)
     if size.checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     for layer in layers(model) if job.compile_layers else ():

@@ -1,14 +1,22 @@
 """Parameters are sharded as they are made, and get the values that they would without us."""
 
+import contextlib
 import copy
+import io
+import tempfile
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
 from torch import nn
 
+from lightning_zero3.model import progress
+from lightning_zero3.model.packing import model_bytes
 from lightning_zero3.tensor.sharded import ShardedTensor
 from tests.support.oracle import STARVED, WIDTH, Program, assert_matches_ddp, block, make_trainer, see
+
+SPILLING = STARVED | {"host_memory": "1kB", "nvme_path": tempfile.gettempdir()}
 
 
 class Built(Program):
@@ -93,7 +101,7 @@ class InInitModule(Initialised):
     "program", [Initialised, FilledThroughAnOldName, SeededByRank, LoadedOnRankZero, KeptOutsideTheModule, InInitModule]
 )
 def test_the_weights_are_those_of_ddp(ranks, program, size):
-    assert_matches_ddp(ranks(size), program.main, STARVED, max_epochs=1)
+    assert_matches_ddp(ranks(size), program.main, STARVED, SPILLING, max_epochs=1)
 
 
 def _most_bytes_held_whole():
@@ -113,6 +121,87 @@ def _most_bytes_held_whole():
 
 def test_no_rank_holds_the_whole_model(ranks):
     assert max(ranks(2).run(_most_bytes_held_whole)) < 0.1
+
+
+class Wide(Built):
+    """Notes the most host memory that its weights take on this rank while it is built."""
+
+    most_bytes = 0
+
+    def build(self):
+        self.net = nn.Sequential(nn.Linear(WIDTH, 128))
+        for _ in range(40):
+            self.net.append(self.layer())
+            self.most_bytes = max(self.most_bytes, model_bytes(self).reclaimable)
+        self.net.append(nn.Linear(128, WIDTH))
+
+    def layer(self):
+        return nn.Linear(128, 128).requires_grad_(False)
+
+    def on_train_end(self):
+        self.usage = getattr(self.trainer.strategy, "memory_usage", dict)()
+
+
+def _built_within(budget_bytes):
+    options = SPILLING | {"host_memory": budget_bytes, "chunk_size": 20_000}
+    make_trainer(options, max_steps=1).fit(model := Wide())
+    return model.most_bytes, model.usage["disk"]["weights"]
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_model_beyond_the_hosts_budget_is_built_on_disk(ranks, size):
+    budget_bytes, layer_bytes = 500_000, 128 * 129 * 4
+    for most_bytes, on_disk in ranks(size).run(_built_within, budget_bytes):
+        assert most_bytes < budget_bytes / size + 2 * layer_bytes and on_disk > 40 * layer_bytes - budget_bytes
+
+
+class FromFiles(Wide):
+    """Each rank has a file of its own, and edits a weight. It saves over that file later."""
+
+    def layer(self):
+        from safetensors.torch import load_file, save_file
+
+        self.path = f"{self.trainer.default_root_dir}/{self.global_rank}-{len(self.net)}.safetensors"
+        save_file({"weight": torch.eye(128) + 0.01 * self.global_rank * torch.ones(128, 128)}, self.path)
+        layer = nn.Linear(128, 128, bias=False, device="meta")
+        layer.weight = nn.Parameter(load_file(self.path)["weight"], requires_grad=False)
+        return layer
+
+    def build(self):
+        from safetensors.torch import load_file
+
+        super().build()
+        self.net[3].weight.mul_(0.5)
+        see("file", load_file(self.path.replace("-40.", "-3."))["weight"])
+
+    def on_train_start(self):
+        for index in range(1, 41) if isinstance(self.net[1].weight, ShardedTensor) else ():
+            open(self.path.replace("-40.", f"-{index}."), "wb").close()
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_weights_from_a_file_are_rank_0s_and_do_not_depend_on_it_later(ranks, size):
+    assert_matches_ddp(ranks(size), FromFiles.main, STARVED, SPILLING, max_steps=2, limit_val_batches=0)
+
+
+def _host_bytes_for_files(folder):
+    make_trainer(STARVED, max_steps=1, default_root_dir=folder).fit(model := FromFiles())
+    return model.most_bytes
+
+
+def test_weights_stay_in_their_file_while_the_model_is_built(ranks, tmp_path):
+    assert max(ranks(2).run(_host_bytes_for_files, tmp_path)) < 128 * 128 * 4
+
+
+def _shown_with_a_delay_of(seconds):
+    with patch.object(progress, "DELAY_S", seconds), contextlib.redirect_stderr(io.StringIO()) as shown:
+        make_trainer({"chunk_size": 20_000}, max_steps=1).fit(Wide())
+    return [words in shown.getvalue() for words in ("Building the model", "Sharding the weights: 100%")]
+
+
+def test_only_a_long_set_up_shows_progress_and_only_on_rank_0(ranks):
+    assert ranks(2).run(_shown_with_a_delay_of, 0) == [[True, True], [False, False]]
+    assert ranks(2).run(_shown_with_a_delay_of, 100) == [[False, False]] * 2
 
 
 class Pretrained(Built):
