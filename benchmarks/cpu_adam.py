@@ -35,6 +35,9 @@ def contenders(numel: int, threads: int) -> dict[str, Callable[[], object]]:
         "split bf16": (Master(*encode(parameter.detach(), torch.bfloat16)), parameter.grad.bfloat16()),
     }
     runs: dict[str, Callable[[], object]] = {"torch fused, fp32": optimizer.step}
+    ours = DeepSpeedCPUAdam([parameter], weight_decay=0.01)
+    ours.state[parameter] = {"step": 1, "exp_avg": moments[0], "exp_avg_sq": moments[1]}
+    runs["our DeepSpeedCPUAdam, fp32"] = ours.step
     for name in instruction_sets():
         kernels = NativeKernels(threads, name)
         for form, (master, grad) in forms.items():

@@ -67,6 +67,17 @@ class Transport:
         work = dist.all_to_all_single(*raw, group=self._reducing, async_op=True)
         return lambda: (self._wait(work, "a reduction"), torch.sum(parts, 0, dtype=shard.dtype, out=shard), raw)
 
+    def all_to_all(self, values: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """Send each rank its number of the flat `values`, in order. Return what they have sent, end to end."""
+        if self._world.size == 1:
+            return values
+        self._world.watchdog.check_threads()
+        result = values.new_empty(sum(received))
+        taken, given = ([length * values.itemsize for length in lengths] for lengths in (received, sent))
+        raw = result.view(torch.uint8), values.view(torch.uint8)
+        self._wait(dist.all_to_all_single(*raw, taken, given, self._reducing, async_op=True), "an all-to-all")
+        return result
+
     def gathers_faster_than_it_fetches(self) -> bool:
         """Time a gather and a copy of as many bytes from the host, on all ranks at once. Collective."""
         streams, world = self._streams, self._world

@@ -94,11 +94,7 @@ class Run:
 
     def offload(self, optimizer: Optimizer) -> OffloadOptimizer:
         """Make `optimizer` step on shards. Collective."""
-        fused = None
-        if recipe := recipe_for(optimizer):
-            parts = self._accumulators, self.cache, self._routes, self._planner
-            fused = FusedStep(optimizer, recipe, *parts, self._stores_state_late, self._state_dtype)
-        offloaded = OffloadOptimizer(optimizer, fused, self.hooks, self._planner, self._working)
+        offloaded = OffloadOptimizer(optimizer, self._fuse, self.hooks, self._planner, self._working)
         if (description := offloaded.describe()) not in self._told:
             self._told.add(description)
             self._tell(description)
@@ -118,6 +114,12 @@ class Run:
         self.model.close(together)
         if together:
             self._kernels.close()
+
+    def _fuse(self, optimizer: Optimizer) -> FusedStep | None:
+        if (recipe := recipe_for(optimizer)) is None:
+            return None
+        parts = self._accumulators, self.cache, self._routes, self._planner
+        return FusedStep(optimizer, recipe, *parts, self._stores_state_late, self._state_dtype)
 
 
 def _updating_devices(options: Options, device: torch.device) -> set[torch.device]:

@@ -171,3 +171,28 @@ class Lamb(NamedTuple):
 
     def _adam(self, step_size: float) -> Step:
         return Step("adam", (1 - self.beta1, self.beta2, 1 - self.beta2, 1.0, self.eps, step_size))
+
+
+class Muon(NamedTuple):
+    """Two passes of SGD's rule, with the orthogonalisation of each matrix between them."""
+
+    lr: float
+    momentum: float
+    weight_decay: float
+    eps: float
+    nesterov: bool
+    coefficients: tuple[float, ...]  # Of the Newton-Schulz iteration.
+    iterations: int
+    adjustment: str | None  # Of the rate, to a matrix's shape.
+
+    @property
+    def keys(self) -> tuple[str | None, ...]:
+        return ("momentum_buffer",)
+
+    def step(self, count: float) -> Step:
+        """The first pass. For a gradient scaled by `1 - momentum`, it turns a weight of zeros into the direction."""
+        return Step("sgd", (self.momentum, 1.0, self.nesterov, -1.0))
+
+    def descent(self, adjusted_lr: float) -> Step:
+        """The second pass, whose gradient is the orthogonalised direction."""
+        return Step("sgd", (0.0, 1.0, False, adjusted_lr), shrink=1 - self.lr * self.weight_decay)

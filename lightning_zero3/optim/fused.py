@@ -10,10 +10,11 @@ import torch
 from lightning_zero3.gradients.accumulators import Accumulators
 from lightning_zero3.model.parameter import BoundParameter, bindings_of
 from lightning_zero3.ops.master import REST_DTYPE
-from lightning_zero3.ops.rules import Hyperparameters
+from lightning_zero3.ops.rules import Hyperparameters, Muon
 from lightning_zero3.optim.known import Recipe
 from lightning_zero3.optim.lamb import with_trust
 from lightning_zero3.optim.late import LateState
+from lightning_zero3.optim.muon import MuonStep
 from lightning_zero3.optim.routes import Routes
 from lightning_zero3.optim.state import FusedState
 from lightning_zero3.optim.update import Group, Piece, Update
@@ -46,11 +47,12 @@ class FusedStep:
         stores_state_late: bool,
         state_dtype: torch.dtype | None,
     ) -> None:
-        self._optimizer, self._recipe, self._accumulators = optimizer, recipe, accumulators
+        self.optimizer, self._recipe, self._accumulators = optimizer, recipe, accumulators
         self._store, self._cache, self._routes, self._planner = accumulators.store, cache, routes, planner
         self._state = FusedState(optimizer, recipe.counts_steps, state_dtype)
         self._late, self._stores_state_late = LateState(self._store, accumulators, routes), stores_state_late
-        self._warned_of_differing_options, self.inherited_step = False, recipe.inherited_step
+        self._muon, self._warned_of_differing_options = MuonStep(accumulators, routes.kernels, self._state), False
+        self.torch_step, self.is_overridden = recipe.torch_step, recipe.is_overridden
 
     def covers(self) -> set[int]:
         """Return the numbers of the groups that it takes."""
@@ -68,9 +70,9 @@ class FusedStep:
         members = [member for member in self._members(groups) if member.bound.slot in sums]
         slots = [bound.slot for _, bound in members]
         # `GradScaler` leaves these two to an optimizer that was built with `fused=True`.
-        if float(getattr(self._optimizer, "found_inf", 0)):
+        if float(getattr(self.optimizer, "found_inf", 0)):
             return slots
-        if (loss_scale := getattr(self._optimizer, "grad_scale", None)) is not None:
+        if (loss_scale := getattr(self.optimizer, "grad_scale", None)) is not None:
             for slot in slots:
                 sums[slot].multiply(1 / float(loss_scale))
 
@@ -79,25 +81,14 @@ class FusedStep:
         if not self._accumulators.are_finite(slots):  # This also waits for the last gradient.
             warnings.warn("A gradient is not finite. As under DDP, the step is taken all the same.", stacklevel=1)
         groups, position, late = self._agree(groups, slots)
-        by_chunk: dict[Chunk, list[Member]] = {}
-        for member in sorted(members, key=lambda member: member.bound.slot.span):
-            by_chunk.setdefault(member.bound.slot.chunk, []).append(member)
         with self._planner.step(promises := self._promises(groups, members)):
-            grouped = [(groups[number], bound) for number, bound in members]
             if promises:
-                self._state.list_in_order((bound, group.hyperparameters.keys) for group, bound in grouped)
-            own_rules = with_trust(self._accumulators, self._routes.kernels, self._state, grouped)
-            try:
-                for chunk in self._in_order(by_chunk, position):
-                    update = self._plan_update(chunk, by_chunk[chunk], groups, own_rules)
-                    if self._store.world.size == 1:  # A mirror must not take the room of buffers yet to be made.
-                        self._use_mirrors(update, wanted=not promises and self._routes.runs_on_cpu(update))
-                    if chunk.index in late:
-                        self._late.split(update)
-                    self._routes.submit(update)
-            finally:
-                self._routes.flush()
-            self._late.submit(list(late))
+                self._state.list_in_order((bound, groups[number].hyperparameters.keys) for number, bound in members)
+            rules = [(groups[number].hyperparameters, bound) for number, bound in members]
+            if matrices := [(rule, bound) for rule, bound in rules if isinstance(rule, Muon)]:  # Then all are.
+                self._muon.run(matrices)
+            else:
+                self._submit_updates(groups, members, position, late, makes_buffers=bool(promises))
         # Backward through a graph from before the step must fail, as it does in torch.
         torch.autograd.graph.increment_version([bound.parameter for _, bound in members])
         return slots
@@ -111,14 +102,34 @@ class FusedStep:
     def close(self) -> None:
         self._late.close()
 
+    def _submit_updates(
+        self, groups: dict[int, Group], members: Sequence[Member], position: Order, late: Order, makes_buffers: bool
+    ) -> None:
+        by_chunk: dict[Chunk, list[Member]] = {}
+        for member in sorted(members, key=lambda member: member.bound.slot.span):
+            by_chunk.setdefault(member.bound.slot.chunk, []).append(member)
+        grouped = [(groups[number], bound) for number, bound in members]
+        own_rules = with_trust(self._accumulators, self._routes.kernels, self._state, grouped)
+        try:
+            for chunk in self._in_order(by_chunk, position):
+                update = self._plan_update(chunk, by_chunk[chunk], groups, own_rules)
+                if self._store.world.size == 1:  # A mirror must not take the room of buffers yet to be made.
+                    self._use_mirrors(update, wanted=not makes_buffers and self._routes.runs_on_cpu(update))
+                if chunk.index in late:
+                    self._late.split(update)
+                self._routes.submit(update)
+        finally:
+            self._routes.flush()
+        self._late.submit(list(late))
+
     def _groups(self) -> dict[int, Group]:
         """Return the groups that a kernel covers, by their numbers."""
         groups = {
             number: Group(hyperparameters, bool(group.get("maximize")))
-            for number, group in enumerate(self._optimizer.param_groups)
+            for number, group in enumerate(self.optimizer.param_groups)
             if not _lists_twice(group["params"])
             if not group.get("differentiable")
-            if (hyperparameters := self._recipe.read(self._optimizer, group))
+            if (hyperparameters := self._recipe.read(self.optimizer, group))
         }
         for group in groups.values() if self._state.compact_dtype else ():
             _check_for_compact_state(group.hyperparameters)
@@ -126,7 +137,7 @@ class FusedStep:
 
     def _members(self, groups: Iterable[int]) -> Iterator[Member]:
         for number in groups:
-            bound = bindings_of(self._optimizer.param_groups[number]["params"])
+            bound = bindings_of(self.optimizer.param_groups[number]["params"])
             yield from (Member(number, item) for item in bound if item.slot.chunk.dtype.is_floating_point)
 
     def _missing(self, groups: dict[int, Group], members: Iterable[Member]) -> dict[Chunk, int]:

@@ -12,7 +12,7 @@ from types import CodeType
 from typing import Any
 
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import Muon, Optimizer
 
 from lightning_zero3 import torch_private
 from lightning_zero3.ops import optimizers, rules
@@ -22,13 +22,15 @@ Group = dict[str, Any]
 
 _BESIDE_STEP = {"add_param_group", "load_state_dict", "state_dict", "zero_grad"}
 _LION_OPTIONS = {"lr", "betas", "weight_decay", "maximize", "foreach", "differentiable", "max_lr_snapshot"}
+_MUON_OPTIONS = {"lr", "weight_decay", "momentum", "nesterov", "ns_coefficients", "eps", "ns_steps", "adjust_lr_fn"}
 
 
 @dataclass(frozen=True)
 class Recipe:
     read: Callable[[Any, Group], Hyperparameters | None]  # None for a group whose options no kernel covers.
     counts_steps: type | None = Tensor  # The type of the state's "step", if it has one.
-    inherited_step: CodeType | None = None  # If a subclass has a `step` of its own, which may or may not call this.
+    torch_step: CodeType | None = None  # If the known class is torch's, whose step can be taken over from within.
+    is_overridden: bool = False  # Whether a subclass has a `step` of its own, which may or may not call that.
 
 
 def recipe_for(optimizer: Optimizer) -> Recipe | None:
@@ -36,8 +38,9 @@ def recipe_for(optimizer: Optimizer) -> Recipe | None:
     for depth, known in enumerate(classes):
         if recipe := _RECIPES.get(f"{known.__module__}.{known.__qualname__}"):
             overridden = set().union(*(_overridden(subclass, known) for subclass in classes[:depth]))
-            if overridden == {"step"} and torch_private.collects_by_group(known):
-                return replace(recipe, inherited_step=inspect.unwrap(known.step).__code__)  # type: ignore[attr-defined]
+            if torch_private.collects_by_group(known) and overridden <= {"step"}:
+                code = inspect.unwrap(known.step).__code__  # type: ignore[attr-defined]
+                return replace(recipe, torch_step=code, is_overridden=bool(overridden))
             return None if overridden else recipe
     return None
 
@@ -82,12 +85,22 @@ def _lion(optimizer: Any, group: Group) -> Hyperparameters | None:
     return lion
 
 
+def _muon(optimizer: Optimizer, group: Group) -> Hyperparameters | None:
+    lr, momentum, weight_decay, eps = _numbers(group, "lr", "momentum", "weight_decay", "eps")
+    has_other_options = any(group.get(option) for option in optimizer.defaults.keys() - _MUON_OPTIONS)
+    if has_other_options or momentum >= 1 or any(parameter.ndim != 2 for parameter in group["params"]):
+        return None
+    iteration = tuple(group["ns_coefficients"]), group["ns_steps"]
+    return rules.Muon(lr, momentum, weight_decay, eps, group["nesterov"], *iteration, group["adjust_lr_fn"])
+
+
 _RECIPES = {
     "torch.optim.adam.Adam": Recipe(_adam),
     "torch.optim.adamw.AdamW": Recipe(_adam),
     "torch.optim.sgd.SGD": Recipe(_sgd, counts_steps=None),
     "torch.optim.adagrad.Adagrad": Recipe(_adagrad),
     "torch.optim.rmsprop.RMSprop": Recipe(_rmsprop),
+    f"{Muon.__module__}.Muon": Recipe(_muon, counts_steps=None),
     "lion_pytorch.lion_pytorch.Lion": Recipe(_lion, counts_steps=None),
     "timm.optim.lion.Lion": Recipe(_lion, counts_steps=None),
 }

@@ -5,14 +5,14 @@ closure, and hides their gradients; the optimizer then finds only the others to 
 hook of the class's `step`, so a wrapper around it may still edit the gradients or skip the update.
 
 A subclass's `step` could do anything, so it runs as an unknown optimizer's does. If it gets to the step that it
-inherits, the fused route takes over there.
+inherits, the fused route takes over there. So it does where a wrapper gets to the step of an optimizer inside it.
 """
 
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import wraps
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial, wraps
 from types import MethodType
 from typing import Any
 
@@ -25,10 +25,13 @@ from lightning_zero3.model.parameter import BoundParameter, binding_of, bindings
 from lightning_zero3.ops.master import REST_DTYPE
 from lightning_zero3.optim import unfused
 from lightning_zero3.optim.fused import FusedStep
+from lightning_zero3.optim.inner import InnerOptimizers
+from lightning_zero3.optim.known import recipe_for
 from lightning_zero3.planning.planner import FixedPlanner
 from lightning_zero3.planning.working_memory import WorkingMemory
 from lightning_zero3.shards.chunk import InSlot, Slot
 from lightning_zero3.storage.tiers import HOST, Role
+from lightning_zero3.storage.waits import Cause, waiting_for
 from lightning_zero3.tensor.sharded import Bindable, ShardedTensor, on_host, refusing_pointers, wrap
 from lightning_zero3.torch_private import compiler
 
@@ -43,13 +46,14 @@ class OffloadOptimizer:
     def __init__(
         self,
         optimizer: torch.optim.Optimizer,
-        fused: FusedStep | None,
+        fuse: Callable[[torch.optim.Optimizer], FusedStep | None],
         hooks: GradientHooks,
         planner: FixedPlanner,
         working: WorkingMemory,
     ) -> None:
-        """`fused` is None for an optimizer that we do not know."""
-        self.optimizer, self._fused, self._hooks = optimizer, fused, hooks
+        """`fuse` gives None for an optimizer that we do not know."""
+        self.optimizer, self._fuse, self._hooks = optimizer, fuse, hooks
+        self._fused, self._inner = fuse(optimizer), InnerOptimizers(self._fuse_inner)
         self._planner, self._working = planner, working
         self._store = hooks.accumulators.store
         self._own_step_context = ExitStack()
@@ -65,9 +69,8 @@ class OffloadOptimizer:
         if getattr(optimizer.zero_grad, "__func__", None) is torch.optim.Optimizer.zero_grad:
             optimizer.zero_grad = self._zero_grad  # type: ignore[method-assign]
         self._step_hooks = []
-        self._inherited_step = fused and fused.inherited_step
-        self._fuses_at_once = fused is not None and self._inherited_step is None
-        self._taken: list[Slot] = []  # By the fused route, within an inherited step.
+        self._fuses_at_once = self._fused is not None and not self._fused.is_overridden
+        self._taken: list[Slot] = []  # By the fused route, within an inherited step or an inner optimizer's.
         if self._fuses_at_once:
             before, after = optimizer.register_step_pre_hook, optimizer.register_step_post_hook
             self._step_hooks = [before(self._before_own_step), after(self._after_own_step)]
@@ -96,9 +99,13 @@ class OffloadOptimizer:
         name, numbers = type(self.optimizer).__name__, set(range(len(self.optimizer.param_groups)))
         slower = "on whole copies of its tensors, which is slower than a fused one"
         if self._fused is None:
-            return f"lightning-zero3 has no kernel for {name}, so it takes its own step {slower}."
+            told = f"lightning-zero3 has no kernel for {name}, so it takes its own step {slower}."
+            may_wrap = not type(self.optimizer).__module__.startswith("torch.")
+            return told + " Any of torch's that it wraps are fused, if there is a kernel for them." * may_wrap
         where = "" if self._fuses_at_once else " where it calls the one that it inherits"
         told = f"lightning-zero3 fuses {name}'s step{where}."
+        if isinstance(self.optimizer, torch.optim.Muon):
+            told += " It runs on the device, wherever its state is, so `update_route` has no effect on it."
         if others := sorted(numbers - self._fused.covers()):
             told += f" No kernel covers the options of groups {others}, so they take its own step {slower}."
         return told
@@ -138,8 +145,8 @@ class OffloadOptimizer:
     def detach(self) -> None:
         """Give the optimizer its own step back. Its state stays sharded, and shows the host as its device."""
         optimizers_in_use.discard(self.optimizer)
-        if self._fused is not None:
-            self._fused.close()
+        for fused in filter(None, (self._fused, *self._inner.fused.values())):
+            fused.close()
         for hook in self._step_hooks:
             hook.remove()
         if vars(self.optimizer).get("zero_grad") == self._zero_grad:
@@ -150,7 +157,7 @@ class OffloadOptimizer:
             del self.optimizer.step
             if self._overridden_step is not None:
                 self.optimizer.step = self._overridden_step  # type: ignore[method-assign]
-        for state in self.optimizer.state.values():
+        for state in (state for each in (self.optimizer, *self._inner.fused) for state in each.state.values()):
             for key, value in state.items() if isinstance(state, dict) else ():
                 if isinstance(value, ShardedTensor):
                     state[key] = wrap(value.zero3_source, value, HOST)
@@ -168,9 +175,6 @@ class OffloadOptimizer:
 
     def _step(self, own_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._stepped_by_itself = False
-        undo = self._inherited_step and torch_private.around_collecting(
-            self.optimizer, self._inherited_step, self._fusing
-        )
         try:
             if self._fuses_at_once:
                 torch_private.run_step_hooks_innermost(self.optimizer, *self._step_hooks)
@@ -179,13 +183,12 @@ class OffloadOptimizer:
             else:
                 self._enter_own_step()  # LBFGS reads the parameters before it calls the closure.
                 args, kwargs = self._with_updates(args, kwargs)
-            result = own_step(*args, **kwargs)
+            with self._fusing_from_within():
+                result = own_step(*args, **kwargs)
         except BaseException:
             self._store.workspace.abandon()
             raise
         finally:
-            if undo:
-                undo()
             self._after_own_step()
         self._hooks.assigned.hand_back()
         if self._stepped_by_itself:
@@ -227,14 +230,26 @@ class OffloadOptimizer:
         self._taken = []
         self._enter_own_step()
 
+    def _fusing_from_within(self) -> AbstractContextManager[object]:
+        if self._fused is None:
+            return self._inner.watching(self._fusing)
+        if self._fused.is_overridden and (step := self._fused.torch_step):
+            return torch_private.around_collecting(self.optimizer, step, partial(self._fusing, self._fused))
+        return nullcontext()
+
+    def _fuse_inner(self, inner: torch.optim.Optimizer) -> FusedStep | None:
+        """One that the closure steps is the program's affair, as is one that has other tensors than our weights."""
+        parameters = (parameter for group in inner.param_groups for parameter in group["params"])
+        recipe = recipe_for(inner) if self._store.workspace.is_open and inner not in optimizers_in_use else None
+        return self._fuse(inner) if recipe and recipe.torch_step and bindings_of(parameters) else None
+
     @contextmanager
-    def _fusing(self, group: dict[str, Any]) -> Iterator[None]:
-        """Around an inherited step's look at one group, in which it must find only what the fused route has left."""
-        assert self._fused is not None
-        if group is self.optimizer.param_groups[0]:
+    def _fusing(self, fused: FusedStep, group: dict[str, Any]) -> Iterator[None]:
+        """Around torch's look at one group, in which its step must find only what the fused route has left."""
+        if group is fused.optimizer.param_groups[0]:
             self._own_step_context.close()
             self._hooks.collect()
-            self._taken = self._fused.step()
+            self._taken = fused.step()
             self._enter_own_step()
         self._hooks.hidden.update(self._taken)
         try:
@@ -244,6 +259,7 @@ class OffloadOptimizer:
 
     def _enter_own_step(self) -> None:
         self._stepped_by_itself = True
+        self._own_step_context.enter_context(waiting_for(Cause.OPTIMIZER))
         unfused.shard_state(self._store, self.optimizer, self._bound())  # The user may have loaded some.
         self._own_step_context.enter_context(unfused.showing_masters(self._bound()))
         self._own_step_context.enter_context(self._working.for_own_step(unfused.without_views(self._bound())))

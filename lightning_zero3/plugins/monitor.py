@@ -23,6 +23,7 @@ _ADVICE = {
     Cause.PCIE: "PCIe. Use a larger batch or a 16-bit precision, or allow more `device_memory`.",
     Cause.CPU: "the CPU. Use a larger batch or `accumulate_grad_batches`, or give it more cores or `device_memory`.",
     Cause.DISK: "the disk. Use `accumulate_grad_batches`, allow more `host_memory`, or add a disk to `nvme_path`.",
+    Cause.OPTIMIZER: "the optimizer's step. Use `accumulate_grad_batches`, or an optimizer with an elementwise kernel.",
 }
 
 
@@ -44,7 +45,7 @@ class Zero3Monitor(Callback):
     """Logs the bytes in each tier, prefetch hits, the gradients' norm and the seconds lost waiting, by cause.
 
     It logs rank 0's figures to every logger, each `log_every_n_steps`. At the end of a run that was bound by PCIe, the
-    CPU or the disk, it gives one line of advice.
+    CPU, the disk or the optimizer's step, it gives one line of advice.
     """
 
     def __init__(self) -> None:

@@ -19,6 +19,7 @@ class Cause(Enum):
     CPU = "cpu"
     DISK = "disk"
     RANKS = "ranks"
+    OPTIMIZER = "optimizer"  # A step that nothing overlaps: Muon's, or an optimizer's own.
 
 
 class Stopwatch:

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch._C import DispatchKey
+from torch.optim import _muon
 from torch.utils import _python_dispatch
 from torch.utils.hooks import RemovableHandle
 
@@ -91,13 +92,14 @@ def run_step_hooks_innermost(optimizer: Any, before: RemovableHandle, after: Rem
 
 def collects_by_group(cls: type) -> bool:
     """Whether `around_collecting` works on optimizers of this class."""
-    return cls.__module__.startswith("torch.optim.") and hasattr(cls, "_init_group")
+    return cls.__module__.split(".")[:2] == ["torch", "optim"] and hasattr(cls, "_init_group")
 
 
+@contextmanager
 def around_collecting(
     optimizer: Any, step: CodeType, around: Callable[[dict[str, Any]], AbstractContextManager[None]]
-) -> Callable[[], object]:
-    """Enter `around(group)` while `step`, one of torch's, looks up a group's gradients. Returns an undo function."""
+) -> Iterator[None]:
+    """Within the block, enter `around(group)` while `step`, one of torch's, looks up a group's gradients."""
     collect = optimizer._init_group
 
     def surrounded(group: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
@@ -105,7 +107,20 @@ def around_collecting(
             return collect(group, *args, **kwargs)
 
     optimizer._init_group = surrounded
-    return lambda: vars(optimizer).pop("_init_group", None)
+    try:
+        yield
+    finally:
+        del optimizer._init_group
+
+
+def orthogonalise(matrix: Tensor, coefficients: Any, iterations: int, eps: float) -> Tensor:
+    """As `torch.optim.Muon` does, in bf16. A matrix in that dtype is overwritten."""
+    return _muon._zeropower_via_newtonschulz(matrix, coefficients, iterations, eps)
+
+
+def muon_rate(lr: float, adjustment: str | None, shape: torch.Size) -> float:
+    """The learning rate that `torch.optim.Muon` uses for a matrix of this shape."""
+    return _muon._adjust_lr(lr, adjustment, shape)
 
 
 def in_backward() -> bool:

@@ -81,9 +81,9 @@ def test_a_subclass_is_fused_unless_it_changes_the_step():
         return recipe_for(subclass([torch.zeros(1)]))
 
     for fused in recipe(), recipe(describe=lambda self: "", state_dict=lambda self: {}):
-        assert fused.inherited_step is None
-    assert recipe(step=lambda self, closure=None: None).inherited_step
-    assert recipe(step=wraps(lambda: None)(lambda self: None)).inherited_step
+        assert not fused.is_overridden
+    assert recipe(step=lambda self, closure=None: None).is_overridden
+    assert recipe(step=wraps(lambda: None)(lambda self: None)).is_overridden
     assert recipe(_init_group=lambda *_: False) is None
 
 
@@ -326,3 +326,14 @@ class ValidatesElsewhere(Program):
 @pytest.mark.parametrize(("size", "options"), [(1, ON_DEVICE), (2, CROWDED)])
 def test_16_bit_weights_mix_with_state_outside_the_step(ranks, size, options):
     assert_matches_ddp(ranks(size), ValidatesElsewhere.main, options, precision="bf16-true", tolerance=2e-2)
+
+
+def _eight_bit_adamw(parameters):
+    from bitsandbytes.optim import AdamW8bit
+
+    return AdamW8bit(parameters, 0.02, eps=1e-2, min_8bit_size=64)
+
+
+@pytest.mark.parametrize(("size", "options"), [(1, ON_DEVICE), (2, CROWDED)])
+def test_the_eight_bit_adamw_of_bitsandbytes(ranks, size, options):
+    assert_matches_ddp(ranks(size), partial(fit_quietly, _eight_bit_adamw), options, **SHORT)

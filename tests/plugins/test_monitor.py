@@ -110,3 +110,24 @@ def _under_ddp(trainer):
 
 def test_under_another_strategy_it_says_that_it_does_nothing(ranks):
     ranks(1).run(observe, _under_ddp, DDP)
+
+
+class SlowToStep(Program):
+    class Slow(torch.optim.NAdam):
+        def step(self, closure):
+            loss = super().step(closure)
+            time.sleep(DELAY_S)
+            return loss
+
+    def configure_optimizers(self):
+        return self.Slow(self.parameters())
+
+    def training_step(self, inputs, index):
+        time.sleep(DELAY_S if index == 3 else 0)
+        return super().training_step(inputs, index)
+
+
+def test_it_counts_an_optimizers_own_step_without_its_closure(ranks):
+    seen = dict(ranks(1).run(observe, partial(_fit, module=SlowToStep), {})[0])
+    assert DELAY_S <= seen["zero3/wait_s/optimizer at 3"] <= seen["zero3/step_s at 3"] - DELAY_S
+    assert "waiting for the optimizer's step" in seen["advice"][0]

@@ -94,7 +94,7 @@ class OnMasters(optim.Optimizer):
     def step(self, closure):
         closure()
         for parameter, master in self.pairs:
-            master.grad = parameter.grad.float()
+            master.grad = None if parameter.grad is None else parameter.grad.float()
         self.inner.step(lambda: None)
         for parameter, master in self.pairs:
             parameter.data.copy_(master)
