@@ -14,8 +14,8 @@ import pytest
 
 from lightning_zero3 import Zero3FabricStrategy, Zero3Precision, Zero3Strategy, cli
 
-_PLACEMENT = """offload_parameters='auto', offload_optimizer='auto', device_memory=None, host_memory=None,
-    chunk_size='32MiB', nvme_path=None, fetch='auto', update_route='auto', gradient_dtype='auto',
+_PLACEMENT = """offload_parameters='auto', offload_optimizer='auto', offload_activations='auto', device_memory=None,
+    host_memory=None, chunk_size='32MiB', nvme_path=None, fetch='auto', update_route='auto', gradient_dtype='auto',
     state_dtype='auto', state_dict_type='full'"""
 _AS_FOR_DDP = """timeout=None, process_group_backend=None, accelerator=None, parallel_devices=None,
     cluster_environment=None, checkpoint_io=None"""
@@ -91,6 +91,7 @@ _STRATEGY_VALUES = {
     "fetch": "all_gather auto shared",
     "update_route": "auto cpu streamed",
     "gradient_dtype": "auto bfloat16",
+    "offload_activations": "auto cpu none",
     "state_dtype": "auto bfloat16 int8",
     "state_dict_type": "full sharded",
     "start_method": "auto fork forkserver popen spawn",

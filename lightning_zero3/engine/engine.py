@@ -101,6 +101,7 @@ class Engine:
         sums = accumulating or self.run.store.world.size > 1
         needs = sum((self.offloaded[id(optimizer)].needs(sums) for optimizer in optimizers), Counter[Role]())
         self.run.store.allocator.require(Role.STATE, needs)
+        self.run.store.allocator.first_step_bytes = needs.total()
 
     def masters(self) -> Mapping[str, Tensor]:
         return {**self.kept_masters, **(masters_of(self.run.model.module) if self.run else {})}

@@ -20,6 +20,7 @@ from lightning_zero3.storage.tiers import Tier
 T = TypeVar("T")
 
 _TIERS = {"auto": None, "none": Tier.DEVICE, "cpu": Tier.HOST, "nvme": Tier.DISK}
+_ACTIVATION_TIERS = {name: tier for name, tier in _TIERS.items() if tier is not Tier.DISK}
 _SYNONYMS = {  # For hints alone: the nearest spelling of "gpu" is "cpu", which means the opposite.
     **dict.fromkeys(("gpu", "cuda", "device", "off", "false"), "none"),
     **dict.fromkeys(("host", "ram"), "cpu"),
@@ -52,6 +53,7 @@ def read_options(
     update_route: object,
     gradient_dtype: object = "auto",
     state_dtype: object = "auto",
+    offload_activations: object = "auto",
 ) -> Options:
     options = Options(
         weights=read_choice("offload_parameters", offload_parameters, _TIERS),
@@ -64,6 +66,7 @@ def read_options(
         folders=() if nvme_path is None else _folders("nvme_path", nvme_path),
         gradient_dtype=read_choice("gradient_dtype", gradient_dtype, _GRADIENT_DTYPES),
         state_dtype=read_choice("state_dtype", state_dtype, _GRADIENT_DTYPES | {"int8": torch.int8}),
+        activations=read_choice("offload_activations", offload_activations, _ACTIVATION_TIERS),
     )
     if options.chunk_bytes == 0:
         raise ValueError(f'`chunk_size` must be positive, such as "32MB", but is {chunk_size!r}.')

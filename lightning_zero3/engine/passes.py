@@ -5,12 +5,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
+import torch
+
+from lightning_zero3.activations.offload import ActivationOffload
 from lightning_zero3.gradients.hooks import GradientHooks
-from lightning_zero3.model.residency import Residency
+from lightning_zero3.model.sharded_model import ShardedModel
+from lightning_zero3.planning import shortage
+from lightning_zero3.planning.demand import size_of
 from lightning_zero3.planning.planner import FixedPlanner
 from lightning_zero3.planning.working_memory import WorkingMemory
 from lightning_zero3.shards.cache import Pass
 from lightning_zero3.shards.store import ShardStore
+from lightning_zero3.storage.tiers import Tier
 from lightning_zero3.tensor import pointers
 
 
@@ -26,17 +32,27 @@ class Passes:
         planner: FixedPlanner,
         working: WorkingMemory,
         hooks: GradientHooks,
-        residency: Residency,
+        model: ShardedModel,
+        activations: ActivationOffload,
+        activations_tier: Tier | None,
     ) -> None:
-        self._planner, self._working, self._hooks, self._residency = planner, working, hooks, residency
-        self._store = store
+        self._planner, self._working, self._hooks, self._residency = planner, working, hooks, model.residency
+        self._store, self._model = store, model
+        self._activations, self._activations_tier = activations, activations_tier
+        self._size = size_of(None)  # Of the latest batch.
         self.wrappers: weakref.WeakSet[Wrapper] = weakref.WeakSet()
 
     @contextmanager
     def forward(self, batch: Any, training: bool) -> Iterator[None]:
         """Around one of the module's steps: make room for the batch, and prefetch weights."""
-        kind = Pass.FORWARD if training else Pass.EVALUATION
-        with self._planner.batch(batch, training), self._residency.passing(training or None), self._prefetching(kind):
+        kind, self._size = Pass.FORWARD if training else Pass.EVALUATION, size_of(batch)
+        with (
+            self._explaining_shortage(),
+            self._activations.saving(),
+            self._planner.batch(self._size, training),
+            self._residency.passing(training or None),
+            self._prefetching(kind),
+        ):
             yield
 
     def agree_on_cache(self) -> None:
@@ -54,12 +70,24 @@ class Passes:
     def backward(self) -> Iterator[None]:
         """Around backward. On leaving, the gradients are averaged over the ranks. Collective."""
         with (
+            self._explaining_shortage(),
             self._planner.backward(),
             self._residency.passing(False),
             self._prefetching(Pass.BACKWARD),
             self._hooks.backward(syncs=any(wrapper.syncs_gradients for wrapper in self.wrappers) or not self.wrappers),
         ):
             yield
+
+    @contextmanager
+    def _explaining_shortage(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            if "lightning-zero3" not in str(error):  # The planner has not explained it, nor has an inner pass.
+                weights, host_bytes = self._model.module.parameters(), self._activations.host_bytes
+                why = shortage.explain(str(error), self._size, weights, self._activations_tier, host_bytes)
+                error.args = (f"{error} lightning-zero3: {why}",)
+            raise
 
     @contextmanager
     def _prefetching(self, kind: Pass) -> Iterator[None]:

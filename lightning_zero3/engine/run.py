@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_zero3 import torch_private
+from lightning_zero3.activations.offload import ActivationOffload
 from lightning_zero3.distributed.world import World
 from lightning_zero3.engine.passes import Passes
 from lightning_zero3.gradients.accumulators import Accumulators
@@ -65,12 +66,12 @@ class Run:
         streamer = self._streamer if device.type == "cuda" and options.route is not Route.CPU else None
         self._working = WorkingMemory(store.allocator.ledger, self.cache, self.hooks, streamer)
         self._working.share_out(placement.working_bytes)
+        self._activations = ActivationOffload(store, options.chunk_bytes, always=options.activations is Tier.HOST)
         self._planner = FixedPlanner(self.model, store, fitting)
-        if placement.probe is not None:
-            self._planner = Planner(
-                self.model, store, self._working, placement.probe, options.device_bytes, tell, fitting
-            )
-        self.passes = Passes(store, self._planner, self._working, self.hooks, self.model.residency)
+        if (probe := placement.probe) is not None:
+            self._planner = Planner(self.model, store, self._working, self._activations, probe, options, tell, fitting)
+        parts = self._planner, self._working, self.hooks, self.model, self._activations
+        self.passes = Passes(store, *parts, options.activations)
         self._routes = Routes(store, self._kernels, self._streamer, options.route)
         # The second pass uses time in which the CPU would be idle, which the CPU accelerator does not have.
         has_device = device.type != "cpu" or placement.probe is not None
@@ -109,6 +110,7 @@ class Run:
         """Leave the module usable on the host. Unless the ranks close `together`, nothing is exchanged or awaited."""
         if together:  # A slower rank may still be reading a gradient.
             self.store.world.exchange("the end of the run")
+            self._activations.release()
         self._accumulators.close(together)
         self._streamer.close(wait=together)
         self.model.close(together)

@@ -21,7 +21,7 @@ class Demand:
     def __init__(self) -> None:
         self._growths: defaultdict[Hashable, dict[Size, int]] = defaultdict(dict)  # Of memory, by stage and batch.
         self._entry: tuple[dict[Size, int], Size] = {(): 0}, ()
-        self._level = self._growth = self._guess = self._peak = self._earlier_peak = 0
+        self._level = self._growth = self._expected = self._guess = self._peak = self._earlier_peak = 0
         self._steps, self._patience_steps = 0, _FIRST_PATIENCE_STEPS
 
     @property
@@ -33,6 +33,16 @@ class Demand:
         """The part that comes and goes."""
         return max(0, self.nbytes - self._level)
 
+    @property
+    def batch_bytes(self) -> int:
+        """What the present batch needs, as far as is known."""
+        return max(self._expected, self._level + self._growth)
+
+    @property
+    def is_unknown(self) -> bool:
+        """Whether no batch of the present stage has been measured, so that there is not even a guess."""
+        return not self._entry[0]
+
     def begin(self, stage: Hashable, size: Size, level: int) -> bool:
         """A batch starts with `level` bytes in use. Say whether one at least as large has been measured."""
         growths, self._level, self._guess, self._growth = self._growths[stage], level, 0, 0
@@ -42,7 +52,7 @@ class Demand:
             self._peak = max(self._peak, level + growths[size])
         else:  # Erring on the high side costs one slow step, and compiled code cannot retry an allocation.
             self._guess = level + int(min((n * _ratio(size, known) for known, n in growths.items()), default=0))
-        self._entry = growths, size
+        self._entry, self._expected = (growths, size), self._guess or level + growths.get(size, 0)
         return bool(covering)
 
     def observe(self, nbytes: int, by_batch: bool) -> None:

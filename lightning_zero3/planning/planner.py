@@ -7,24 +7,28 @@ the device is ours. Three things keep that from costing the program a batch that
 2. Memory is read as weights are, and given back as soon as the program outgrows its room.
 3. The `OomRetryMode` retries an operator that has run out: in hooks, in any batch unlike those measured, and on a
    crowded card in the first batches after the plan has changed.
+
+A batch that does not fit even then has some of its activations sent to the host, as activations.py decides.
 """
 
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
 
 import torch
 
 from lightning_zero3 import torch_private
+from lightning_zero3.activations.offload import ActivationOffload
 from lightning_zero3.model.sharded_model import ShardedModel
-from lightning_zero3.planning.demand import Demand, size_of
+from lightning_zero3.planning.activations import ActivationPlan
+from lightning_zero3.planning.demand import Demand, Size
 from lightning_zero3.planning.mover import Mover
 from lightning_zero3.planning.oom_retry import OomRetryMode
 from lightning_zero3.planning.report import describe_plan, describe_shortage
 from lightning_zero3.planning.working_memory import WorkingMemory
 from lightning_zero3.shards.flat_buffer import PlacementGroup
+from lightning_zero3.shards.placement import Options
 from lightning_zero3.shards.store import ShardStore
 from lightning_zero3.storage import machine
 from lightning_zero3.storage.memory_probe import MemoryProbe
@@ -60,7 +64,7 @@ class FixedPlanner:
             self._room_for_casts = 8 * self._cast_bytes() < machine.free_device_bytes(self._store.device) / 2
 
     @contextmanager
-    def batch(self, batch: Any, training: bool) -> Iterator[None]:
+    def batch(self, size: Size, training: bool) -> Iterator[None]:
         """Around one of the module's steps. The first runs sharded, and shows which parameters are compiled."""
         if self._has_seen_a_batch:
             self._residency.expose(self._store.allocator.offloads_weights, self._room_for_casts, self._step_may_wait)
@@ -104,16 +108,19 @@ class Planner(FixedPlanner):
         model: ShardedModel,
         store: ShardStore,
         working: WorkingMemory,
+        activations: ActivationOffload,
         probe: MemoryProbe,
-        limit_bytes: int | None,
+        options: Options,
         tell: Callable[[str], None],
         fitting: bool,
     ) -> None:
-        """`limit_bytes` is the user's `device_memory`, and `tell` gets what the user should read."""
+        """`tell` gets what the user should read."""
         super().__init__(model, store, fitting)
         self._allocator, self._working = store.allocator, working
-        self._probe, self._limit_bytes, self._tell = probe, limit_bytes, tell
+        self._probe, self._limit_bytes, self._tell = probe, options.device_bytes, tell
         self._mover, self._demand = Mover(store, working.cache, working.accumulators, model.residency, probe), Demand()
+        self._activations = ActivationPlan(activations, self._demand, is_auto=options.activations is None)
+        self._offloaded_then, activations.rescue = 0, self._rescue
         self._retry_mode = OomRetryMode(store.device, self._rescue, self._look, self._has_room_in_hook)
         self._capacity, self._slack = probe.capacity_bytes(), FIRST_SLACK
         self._most_working_bytes: float = working.limit_bytes  # Until the program has been measured.
@@ -140,7 +147,7 @@ class Planner(FixedPlanner):
             self._retry_mode.arm()
 
     @contextmanager
-    def batch(self, batch: Any, training: bool) -> Iterator[None]:
+    def batch(self, size: Size, training: bool) -> Iterator[None]:
         self._retry_mode.resume()
         self._measure()
         if not self._fitting and self._batches and not self._allocator.gathers_weights:
@@ -152,7 +159,8 @@ class Planner(FixedPlanner):
         self._batches += training == self._fitting
         stage = training, sum(bound.parameter.requires_grad for bound in self._model.bound)
         self._capacity = self._probe.capacity_bytes()
-        self._familiar = self._demand.begin(stage, size_of(batch), self._reading.allocated_bytes - self._held_bytes())
+        level = self._reading.allocated_bytes - self._held_bytes() + self._offloaded_then
+        self._familiar = self._demand.begin(stage, size, level)
         if not self._familiar:
             self._residency.withdraw()
         self._make_room()
@@ -175,6 +183,7 @@ class Planner(FixedPlanner):
         with self._retry_mode.suspended(), self._store.steady, super().step(promised):
             self._measure()
             self._demand.end_step()
+            self._activations.end_step()
             self._mover.accumulating = self._most_batches > 1
             if self._familiar and self._reading.retries > self._retries:
                 self._slack = min(self._slack + _MORE_SLACK, _MOST_SLACK)
@@ -215,7 +224,7 @@ class Planner(FixedPlanner):
             self._measure()
         except torch.OutOfMemoryError as error:
             held_bytes = self._held_bytes()
-            if self._rescue():
+            if self._rescue() and self._held_bytes() < held_bytes:
                 error.args = (f"{error} {describe_shortage(held_bytes)}",)
             raise
         finally:
@@ -274,8 +283,11 @@ class Planner(FixedPlanner):
 
     def _working_bytes(self, promised_bytes: int = 0) -> int:
         """Return what the flat buffers leave. If that is nothing, prefetching is worth half of the headroom."""
-        taken = self._mover.device_bytes + promised_bytes
-        least = min(self._window_bytes, (self._room_bytes(with_headroom=False) - taken) // 2)
+        taken, bare_room = self._mover.device_bytes + promised_bytes, self._room_bytes(with_headroom=False)
+        if self._activations.is_in_use:  # Then the demand of recent batches is more than the device has.
+            bare_room = self._capacity - self._demand.batch_bytes + self._activations.relief_bytes
+            bare_room = bare_room if self._limit_bytes is None else min(bare_room, self._limit_bytes)
+        least = min(self._window_bytes, (bare_room - taken) // 2)
         return int(min(max(self._room_bytes() - taken, least, 0), self._most_working_bytes))
 
     def _share_out(self, nbytes: int) -> None:
@@ -283,18 +295,20 @@ class Planner(FixedPlanner):
 
     def _measure(self) -> None:
         reading, held_bytes = self._probe.read(), self._held_bytes()
-        in_use = reading.allocated_bytes - held_bytes
+        offloaded_bytes = self._activations.host_bytes()
+        in_use = reading.allocated_bytes - held_bytes + offloaded_bytes
         if reading.peak_bytes > self._reading.peak_bytes:  # A new record, at some moment since the last reading.
-            in_use = max(in_use, reading.peak_bytes - max(held_bytes, self._held_bytes_then))
-        self._reading, self._held_bytes_then = reading, held_bytes
+            at_peak = reading.peak_bytes - max(held_bytes, self._held_bytes_then)
+            in_use = max(in_use, at_peak + max(offloaded_bytes, self._offloaded_then))
+        self._reading, self._held_bytes_then, self._offloaded_then = reading, held_bytes, offloaded_bytes
         self._demand.observe(in_use, by_batch=self._depth > 0)
 
     def _look(self) -> None:
         if self._store.is_steady or ((self._familiar or not self._depth) and time.monotonic() < self._next_look):
             return
-        self._next_look, before = time.monotonic() + _LOOK_EVERY_S, self._demand.nbytes
+        self._next_look, before = time.monotonic() + _LOOK_EVERY_S, (self._demand.nbytes, self._demand.batch_bytes)
         self._measure()
-        if self._demand.nbytes > before:
+        if (self._demand.nbytes, self._demand.batch_bytes) != before:
             self._make_room()
 
     def _make_room(self, tolerance: float = _WORTH_A_MOVE / 2) -> None:
@@ -304,6 +318,12 @@ class Planner(FixedPlanner):
                 if self._mover.give_back(excess) and self._took_more:
                     self._took_more = False
                     self._demand.grow_patient()
+        if self._may_move():
+            slack_bytes = int(self._slack * self._capacity)
+            headroom = int(HEADROOM_SHARE * min(self._demand.transient_bytes, self._capacity))
+            spares = slack_bytes + self._window_bytes // 4, slack_bytes + self._window_bytes + headroom
+            with self._retry_mode.suspended():
+                self._activations.adjust(self._familiar, self._capacity, *spares)
         self._share_out(self._working_bytes())
 
     def _may_move(self) -> bool:
@@ -313,9 +333,11 @@ class Planner(FixedPlanner):
         """Free memory after an operator has run out, and say whether any was freed. Each attempt frees more."""
         self._measure()
         self._capacity, before = self._probe.capacity_bytes(), self._held_bytes()
-        self._demand.observe(self._capacity - before, by_batch=self._depth > 0)
+        self._demand.observe(self._capacity - before + self._offloaded_then, by_batch=self._depth > 0)
         self._make_room(tolerance=0)
         if self._held_bytes() >= before:
+            if self._activations.rescue(self._capacity):
+                return True
             self._working.release()
             if self._store.world.size == 1 and not self._store.is_steady:
                 self._working.accumulators.drain()

@@ -45,6 +45,7 @@ class Zero3FabricStrategy(DDPStrategy):
         *,
         offload_parameters: str = "auto",
         offload_optimizer: str = "auto",
+        offload_activations: str = "auto",
         device_memory: int | float | str | None = None,
         host_memory: int | float | str | None = None,
         chunk_size: int | float | str = "32MiB",
@@ -64,7 +65,8 @@ class Zero3FabricStrategy(DDPStrategy):
         precision: Precision | None = None,
     ) -> None:
         tiers, sizes = (offload_parameters, offload_optimizer), (device_memory, host_memory, chunk_size)
-        options = read_options(*tiers, *sizes, nvme_path, fetch, update_route, gradient_dtype, state_dtype)
+        dtypes = gradient_dtype, state_dtype
+        options = read_options(*tiers, *sizes, nvme_path, fetch, update_route, *dtypes, offload_activations)
         self._engine = Engine(options, read_timeout(timeout), self._connect)
         self._files = CheckpointFiles(self, self._engine, state_dict_type)
         self._wanted_start = read_start_method(start_method)

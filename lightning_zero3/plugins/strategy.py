@@ -47,6 +47,8 @@ class Zero3Strategy(DDPStrategy):
         offload_parameters: Where the weights live: "cpu", "nvme", "none" for shards on the devices, or "auto" for the
             devices as far as activations leave room.
         offload_optimizer: Where gradients and optimizer state live. The values are the same.
+        offload_activations: Where what forward saves for backward waits: on the "cpu", on the device for "none", or
+            with "auto" on the host only as far as a batch would not fit otherwise.
         device_memory: The most to keep on each device, in bytes or as "40GB". By default, what activations leave;
             or, if the weights are offloaded and neither offload is "auto", what is not offloaded and a tenth of the
             free memory. With 0, only what the running operator needs.
@@ -88,6 +90,7 @@ class Zero3Strategy(DDPStrategy):
         *,
         offload_parameters: str = "auto",
         offload_optimizer: str = "auto",
+        offload_activations: str = "auto",
         device_memory: int | float | str | None = None,
         host_memory: int | float | str | None = None,
         chunk_size: int | float | str = "32MiB",
@@ -124,6 +127,7 @@ class Zero3Strategy(DDPStrategy):
             update_route,
             gradient_dtype,
             state_dtype,
+            offload_activations,
         )
         self._engine = Engine(options, read_timeout(timeout), self._connect)
         self._checkpoints = Checkpoints(self, self._engine, exclude_frozen_parameters, state_dict_type)

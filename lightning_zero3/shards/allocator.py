@@ -12,11 +12,11 @@ from torch import Tensor
 from lightning_zero3.distributed.world import World
 from lightning_zero3.shards.flat_buffer import FlatBuffer
 from lightning_zero3.shards.placement import Placement
-from lightning_zero3.storage import host
+from lightning_zero3.storage import host, machine
 from lightning_zero3.storage.disk import Disk
 from lightning_zero3.storage.staging import Shard, copy
 from lightning_zero3.storage.streams import Streams
-from lightning_zero3.storage.tiers import Ledger, Role, Tier
+from lightning_zero3.storage.tiers import Ledger, Receipt, Role, Tier
 from lightning_zero3.tensor.layout import Layout
 
 
@@ -33,6 +33,7 @@ class Allocator:
         self._locks_pages = streams.device.type == "cuda"
         self.changes = 0  # Counts the buffers that were made or moved.
         self.unsharded_bytes = 0  # Of frozen weights that stay whole on the device, outside any budget.
+        self.first_step_bytes = 0  # What the first steps will add, for which activations must leave room.
         self._toucher = host.PageToucher(placement.cpus, placement.threads)
         self._arenas: dict[tuple[bool, Role], host.Arena] = {}
 
@@ -47,7 +48,8 @@ class Allocator:
 
     @property
     def offloads_anything(self) -> bool:
-        return any(self.ledger.used[tier].total() for tier in (Tier.HOST, Tier.DISK))
+        used = self.ledger.used
+        return used[Tier.HOST].total() + used[Tier.DISK].total() > used[Tier.HOST][Role.ACTIVATIONS]
 
     @property
     def offloaded_weight_bytes(self) -> int:
@@ -108,6 +110,16 @@ class Allocator:
         buffer.tier, buffer.receipt, buffer.shard, buffer.whole = tier, receipt, shard, memory if whole else None
         buffer.views = {}
         self.changes += 1
+
+    def for_activations(self, nbytes: int) -> tuple[Tensor, Receipt] | None:
+        """Return host memory of this rank's own and its receipt, or None if there is no room."""
+        made = (self.ledger.used[tier][role] for tier in Tier for role in (Role.GRADIENTS, Role.MASTERS, Role.STATE))
+        is_bound_for_host = self.tiers[Role.STATE] in (None, Tier.HOST) and Role.STATE not in self.spilling
+        due_bytes = max(0, self.first_step_bytes - sum(made)) if is_bound_for_host else 0
+        footprint = nbytes * len(self._world.node)
+        if footprint + due_bytes > min(self.ledger.free(Tier.HOST), machine.free_host_bytes()):
+            return None
+        return self._map(nbytes, shared=False), self.ledger.charge(Tier.HOST, Role.ACTIVATIONS, footprint)
 
     def close(self, wait: bool) -> None:
         """End the threads. Buffers can still be moved to the host, into memory that is not page-locked."""

@@ -51,6 +51,7 @@ class Options:
     folders: tuple[Path, ...] = ()  # Of the disk tier.
     gradient_dtype: torch.dtype | None = None  # None sums in the masters' dtype.
     state_dtype: torch.dtype | None = None  # Likewise.
+    activations: Tier | None = None
 
 
 @dataclass(frozen=True)

@@ -111,6 +111,10 @@ class Streams:
         """Start a copy of `source`, which the current stream may still be computing."""
         return self._copy(self._outward, target, source)
 
+    def upload(self, target: Tensor, source: Tensor) -> Transfer:
+        """Start a copy into `target`, which was allocated on the current stream."""
+        return self._copy(self._inward, target, source)
+
     def copy_aside(self, target: Tensor, source: Tensor) -> Callable[[], None]:
         """Start a copy between tensors that no stream is using, from any thread. The result blocks until it is done."""
         stream = self._inward if target.is_cuda else self._outward

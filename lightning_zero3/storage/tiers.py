@@ -25,6 +25,7 @@ class Role(Enum):
     GRADIENTS = "gradients"
     STATE = "optimizer state"
     STAGING = "mirrors"
+    ACTIVATIONS = "activations"
 
 
 class Receipt:

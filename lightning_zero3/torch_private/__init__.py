@@ -275,7 +275,17 @@ def has_storage(tensor: Tensor) -> bool:
 
 def has_memory_to_itself(tensor: Tensor) -> bool:
     """Whether no other tensor views the same storage."""
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2  # The tensor's, and this storage object's.
+    return tensors_on(tensor.untyped_storage()) <= 1
+
+
+def tensors_on(storage: torch.UntypedStorage) -> int:
+    """How many tensors, in Python or in C++, view a storage."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # Less this object's own reference.
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often the tensor has been changed in place."""
+    return tensor._version
 
 
 def broadcast_coalesced(tensors: list[Tensor]) -> None:

@@ -90,7 +90,7 @@ def run(pool, program, capacity, options=(), card=Card, tolerance=1e-5, **settin
 
 
 def buffers(usage, tier):
-    return sum(usage[tier][role.value] for role in Role if role is not Role.STAGING)
+    return sum(usage[tier][role.value] for role in Role if role not in (Role.STAGING, Role.ACTIVATIONS))
 
 
 def assert_moved_both_ways(usages, *tiers, ranks=1):
