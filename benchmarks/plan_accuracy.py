@@ -40,8 +40,8 @@ def why_not_comparable(record: Record) -> str | None:
         return "a check, which holds a reference as well"
     if record["kind"] != "timing" or SIZES[record["size"]].masked:
         return "only a causal model's steps of one size are planned"
-    if record.get("optimizer") or record.get("lora_rank") or record.get("loss_chunk") not in (None, LOSS_CHUNK_TOKENS):
-        return "`plan` has no flag for its optimizer, its adapters or its chunks of the loss"
+    if record.get("optimizer") not in (None, "muon") or record.get("loss_chunk") not in (None, LOSS_CHUNK_TOKENS):
+        return "`plan` has no flag for its optimizer or its chunks of the loss"
     if record.get("ranks"):
         return "several ranks"
     if not record["warm_up"]:
@@ -71,6 +71,11 @@ def planned(record: Record, machine: Path) -> dict[str, Any]:
         "gpus": int("allocated_bytes" in record),
     }
     flags |= {name.replace("_", "-"): options[name] for name in _DTYPES if name in options}
+    flags |= {"optimizer": record.get("optimizer") or "adamw", "base": "nf4" if record.get("nf4") else "none"}
+    if rank := record.get("lora_rank"):  # Of a Llama: two matrices beside each of seven.
+        keys = size.hidden * size.key_value_heads // size.heads
+        sides = 9 * size.hidden + 2 * keys + 3 * size.intermediate
+        flags["trainable"] = rank * sides / (size.hidden * (2 * size.hidden + 2 * keys + 3 * size.intermediate))
     if limit_bytes := record.get("card_limit_bytes"):  # That is all torch's, and CUDA's own memory comes on top.
         flags["gpu-memory"] = limit_bytes + CONTEXT_BYTES
     if record["held_bytes"]:

@@ -6,3 +6,8 @@ model:
 data:
   length: 1024 # The most that the default model takes.
   batch_size: 1
+trainer:
+  strategy:
+    class_path: lightning_zero3.Zero3Strategy
+    init_args:
+      offload_activations: cpu # Each layer's input waits on the host. "auto" sends only what does not fit.

@@ -236,7 +236,7 @@ def test_the_card_is_limited_to_its_share_of_the_gpu(monkeypatch):
 def test_plans_are_compared_only_with_work_that_they_describe(records):
     steady = of(records, "zero3-cpu", label="phases")[0]
     others = [
-        steady | {"optimizer": "muon"},
+        steady | {"optimizer": "handwritten"},
         steady | {"size": "bert-tiny"},
         *(of(records, "zero3-cpu", kind, "phases")[0] for kind in ("generation", "varying")),
     ]

@@ -105,12 +105,12 @@ VALUES = {
 # Positional arguments come first, in order. A flag that takes a value has "=", then its default and its choices.
 COMMANDS = {
     "report": "--json --measure --nvme=",
-    "plan": """model --accumulate=1 --activation-checkpointing --chunked-loss --device-memory=auto --gpu-memory= --gpu=
-        --gpus= --gradient-dtype=auto(auto,bfloat16) --host-memory=
-        --json --machine= --measure --nodes=1 --nvme= --offload=auto(auto,cpu,none,nvme)
-        --optimizer=adamw(adagrad,adam,adamw,lion,rmsprop,sgd,sgd-momentum)
+    "plan": """model --accumulate=1 --activation-checkpointing --base=(int8,nf4,none) --chunked-loss
+        --device-memory=auto --gpu-memory= --gpu= --gpus= --gradient-dtype=auto(auto,bfloat16) --host-memory=
+        --json --machine= --measure --nodes=1 --nvme= --offload-activations=auto(auto,cpu,none)
+        --offload=auto(auto,cpu,none,nvme) --optimizer=adamw(adagrad,adam,adamw,lion,muon,rmsprop,sgd,sgd-momentum)
         --precision=bf16-true(16-mixed,16-true,32-true,64-true,bf16-mixed,bf16-true) --sequence=
-        --state-dtype=auto(auto,bfloat16,int8) --tokens= --trainable=1""",
+        --state-dtype=auto(auto,bfloat16,int8) --tokens= --trainable=""",
     "export": """checkpoint output --base-model= --config= --dtype=(bf16,bfloat16,float16,float32,fp16,fp32)
         --format=safetensors(hf,safetensors) --key= --max-shard-size= --merge-lora --quiet --strip-prefix=
         --trust-checkpoint""",

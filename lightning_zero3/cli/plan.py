@@ -11,7 +11,15 @@ from typing import TYPE_CHECKING
 
 from lightning_zero3.cli.documents import read_json
 from lightning_zero3.cli.estimate.cards import CARDS, card_named
-from lightning_zero3.cli.estimate.choices import GRADIENT_DTYPES, OFFLOADS, PRECISIONS, STATE_DTYPES, STATES
+from lightning_zero3.cli.estimate.choices import (
+    ACTIVATION_OFFLOADS,
+    BASES,
+    GRADIENT_DTYPES,
+    OFFLOADS,
+    PRECISIONS,
+    STATE_DTYPES,
+    STATES,
+)
 from lightning_zero3.cli.estimate.hardware import Hardware, hardware_of
 from lightning_zero3.cli.estimate.shape import Shape, shape_of_count
 from lightning_zero3.cli.survey.facts import machine_report
@@ -40,8 +48,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--gradient-dtype", type=_dtype, choices=GRADIENT_DTYPES, default="auto", help="the strategy's (default: auto)")
     add("--activation-checkpointing", action="store_true", help="of every layer")
     add("--chunked-loss", action="store_true", help="the logits are made for a few tokens at a time")
-    add("--trainable", metavar="SHARE", default="1", help="of the parameters, such as 0.5%% for LoRA (default: all)")
+    add("--trainable", metavar="SHARE", help="of the parameters, as 0.5%% for LoRA (default: all; 0.5%% with a base)")
+    add("--base", type=str.lower, choices=[*BASES, "none"], help="of a LoRA run, quantized (default: as its config)")
     add("--offload", type=str.lower, choices=OFFLOADS, default="auto", help="both of the strategy's (default: auto)")
+    add("--offload-activations", type=str.lower, choices=ACTIVATION_OFFLOADS, default="auto", help="(default: auto)")
     add("--device-memory", metavar="SIZE", default="auto", help="the strategy's `device_memory` (default: auto)")
     hardware = parser.add_argument_group("the hardware, which is this machine's unless it is given")
     source = hardware.add_mutually_exclusive_group()
@@ -98,7 +108,11 @@ def _training(arguments: argparse.Namespace, shape: Shape) -> Training:
     sequence = sequence or min(_SEQUENCE, tokens or _SEQUENCE, shape.longest_sequence or _SEQUENCE)
     if tokens is not None and tokens < sequence:
         raise ValueError(f"--tokens counts all of a batch's tokens, so it must be at least --sequence, {sequence:,}.")
-    trainable, limit = read_share("--trainable", arguments.trainable), arguments.device_memory
+    base, limit = None if arguments.base == "none" else arguments.base or shape.base, arguments.device_memory
+    usual = "0.5%" if base else "1"
+    trainable = read_share("--trainable", usual if arguments.trainable is None else arguments.trainable)
+    if base and trainable == 1:
+        raise ValueError(f"An {base} base cannot be trained. Give --trainable the adapters' share, or use --base none.")
     if trainable * max(shape.numels) < 1:
         raise ValueError(f"--trainable {arguments.trainable} leaves nothing of this model to train.")
     if arguments.gradient_dtype != "auto" and arguments.precision != "bf16-true":
@@ -116,6 +130,8 @@ def _training(arguments: argparse.Namespace, shape: Shape) -> Training:
         state_dtype=arguments.state_dtype,
         gradient_dtype=arguments.gradient_dtype,
         chunked_loss=arguments.chunked_loss,
+        base=base,
+        offload_activations=arguments.offload_activations,
     )
 
 

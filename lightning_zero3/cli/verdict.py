@@ -47,6 +47,7 @@ def describe(verdict: Verdict) -> list[str]:
     devices += f" ({verdict['gpu']})" * bool(verdict["gpu"])
     dtypes = {"moments": training["state_dtype"], "sums": training["gradient_dtype"]}
     stored = "".join(f", {what} in {dtype}" for what, dtype in dtypes.items() if dtype != "auto")
+    stored += f", the base in {training['base']}" * bool(training["base"])
     nodes = f" in each of {verdict['nodes']} nodes" * (verdict["nodes"] > 1)
     lines = [
         f"{model['name']} {'fits' if verdict['fits'] else 'does not fit'} on {devices}{nodes}.",
@@ -112,6 +113,13 @@ def _assumptions(
         (
             training.sequence > (shape.longest_sequence or training.sequence),
             f"The model takes sequences longer than the {shape.longest_sequence} tokens of its config.",
+        ),
+        (training.base, "bitsandbytes has quantized the linear layers but the head, and the rest keeps its dtype."),
+        (training.base == "nf4" != shape.base, "NF4's scales are quantized too."),
+        (training.optimizer == "muon", "Muon has the layers' matrices, and AdamW the rest."),
+        (
+            not hardware.gpus and training.offload_activations == "cpu",
+            "--offload-activations frees nothing on the CPU.",
         ),
         (training.chunked_loss, f"The loss takes {LOSS_CHUNK_TOKENS:,} tokens at a time, and recomputes their logits."),
         (training.chunked_loss and not shape.logits, "--chunked-loss has no effect: this model has no logits."),

@@ -106,7 +106,9 @@ def test_counts_and_sizes_are_read_as_typed(plan, count):
         ("1B --tokens 500000 --sequence 500000", "--gpu-memory"),
         ("6B --activation-checkpointing", "--state-dtype bfloat16"),
         ("9B --activation-checkpointing --accumulate 8", "--state-dtype int8 --gradient-dtype bfloat16"),
-        ("40B --tokens 8192", "--host-memory 82GB --nvme"),
+        ("40B --tokens 8192", "--nvme"),
+        ("70B --activation-checkpointing", "--trainable 1% --base nf4"),
+        ("1B --tokens 32768 --chunked-loss --offload-activations none", "--offload-activations auto"),
     ],
 )
 def test_every_remedy_makes_it_fit(plan, work, expected):
@@ -121,8 +123,61 @@ def test_long_context_shows_its_logits_and_needs_no_larger_gpu(plan, tmp_path):
     work = [tmp_path, "--sequence=65536", "--gpus=2", "--gpu-memory=48GB", "--host-memory=256GB"]
     result = plan(*work, "--activation-checkpointing")
     assert result["memory"]["device"]["parts"]["logits"] == 3 * 4 * 65536 * 128_256
-    assert result["remedies"] == ["--chunked-loss", "--gpu-memory 123GB"]
+    assert result["remedies"] == ["--chunked-loss", "--gpu-memory 107GB"]
     assert plan(*work)["remedies"] == ["--activation-checkpointing --chunked-loss"]
+
+
+def test_activations_go_to_the_host_only_as_far_as_they_do_not_fit(plan, tmp_path):
+    saved(tmp_path / "config.json", llama(4096, 14336, 32, 8) | {"vocab_size": 128_256})
+    work = [tmp_path, "--sequence=65536", "--host-memory=256GB", "--activation-checkpointing", "--chunked-loss"]
+
+    def on_host(*flags):
+        return plan(*work, *flags)["memory"]["host"]["parts"].get("activations", 0)
+
+    assert on_host("--gpu=H100") == 0 < on_host("--gpu=5090") < 30 * 65536 * 4096 * 2
+    assert on_host("--gpu=H100", "--offload-activations=CPU") == 30 * 65536 * 4096 * 2  # All layers' inputs but two.
+    assert plan(*work, "--gpu=4090")["fits"] and not plan(*work, "--gpu=4090", "--offload-activations=none")["fits"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "flag"),
+    [
+        ({"load_in_4bit": True, "bnb_4bit_use_double_quant": True}, "NF4"),
+        ({"load_in_4bit": True}, None),
+        ({"load_in_8bit": True}, "int8"),
+    ],
+)
+def test_a_quantized_base_has_the_bytes_that_bitsandbytes_gives_it(plan, tmp_path, settings, flag):
+    import transformers
+
+    config = transformers.AutoConfig.for_model(**llama(256, 1024, 3, 32), vocab_size=500)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(plain := tmp_path / "plain")
+    quantizing = {"quantization_config": transformers.BitsAndBytesConfig(**settings), "dtype": "bfloat16"}
+    model = transformers.AutoModelForCausalLM.from_pretrained(plain, **quantizing)
+    model.save_pretrained(packed := tmp_path / "packed")
+
+    def weight_bytes(*words):
+        return plan(*words, *CARD, "--offload=cpu")["memory"]["host"]["parts"]["weights"]
+
+    assert weight_bytes(packed) == pytest.approx((packed / "model.safetensors").stat().st_size, rel=0.03)
+    assert weight_bytes(packed, "--base=none", "--trainable=0.5%") == weight_bytes(plain, "--trainable=0.5%")
+    assert flag is None or weight_bytes(plain, f"--base={flag}") == weight_bytes(packed)
+
+
+def test_a_quantized_base_cannot_be_trained_and_an_unknown_one_is_reported(plan, tmp_path, capsys):
+    assert main(["plan", "7B", "--base=nf4", "--trainable=1", *CARD]) == 1
+    assert "An nf4 base cannot be trained" in capsys.readouterr().err
+    saved(tmp_path / "config.json", SMALL | {"quantization_config": {"quant_method": "gptq"}})
+    assert any("'gptq', is not bitsandbytes'" in text for text in plan(tmp_path, *CARD)["assumptions"])
+
+
+def test_muon_has_one_moment_for_the_layers_and_pays_for_newton_schulz(plan, tmp_path):
+    saved(tmp_path / "config.json", SMALL)
+    muon, adamw = (plan(tmp_path, "--gpu=H100", "--host-memory=64GB", f"--optimizer={n}") for n in ("Muon", "adamw"))
+    others = 2 * 32000 * 2048 + 45 * 2048
+    wanted = 4 * (muon["model"]["parameters"] + others)
+    assert muon["memory"]["device"]["parts"]["optimizer state"] == pytest.approx(wanted, rel=1e-4)
+    assert muon["step"]["seconds"] > adamw["step"]["seconds"] + 0.03
 
 
 @pytest.mark.parametrize(

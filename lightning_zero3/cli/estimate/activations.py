@@ -16,6 +16,15 @@ class Activations(NamedTuple):
     backward_bytes: int  # What is still held while backward produces the gradients.
     logit_bytes: int = 0  # Their part of the peak, with what the loss makes of them. Nothing if the peak is in a layer.
 
+    def without(self, offloaded_bytes: int) -> "Activations":
+        """Return what is on the device if that much of what forward saves is not."""
+        working_bytes = min(self.backward_bytes, self.peak_bytes - self.saved_bytes)
+        return self._replace(
+            saved_bytes=self.saved_bytes - offloaded_bytes,
+            peak_bytes=self.peak_bytes - offloaded_bytes,
+            backward_bytes=max(self.backward_bytes - offloaded_bytes, working_bytes),
+        )
+
 
 def activations_of(shape: Shape, training: Training) -> Activations:
     tokens, layer = training.tokens, training.tokens * layer_bytes(shape, training)

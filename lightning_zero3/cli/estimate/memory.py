@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lightning_zero3.cli.estimate.activations import Activations, activations_of
+from lightning_zero3.cli.estimate.choices import BASES
 from lightning_zero3.cli.estimate.hardware import CONTEXT_BYTES, Hardware
 from lightning_zero3.cli.estimate.shape import Shape
 from lightning_zero3.cli.estimate.training import Training
@@ -33,10 +34,13 @@ class Memory:
     activation_bytes: int  # At their peak, without the logits.
     logit_bytes: int
     cache_bytes: int
+    read_bytes: int  # Of all weights, in one pass.
     fetched_bytes: int  # The weights that one pass reads and that are not on its GPU for good.
     trained_numel: int
     offloaded_numel: int  # Those of the trained parameters whose state is not on a GPU.
     offloaded_gradient_share: float
+    shares_weights: bool
+    offloaded_activation_bytes: int  # Of one rank.
 
     @property
     def fits(self) -> bool:
@@ -51,11 +55,12 @@ class _Chunk(NamedTuple):
 
 
 def memory_of(shape: Shape, training: Training, hardware: Hardware) -> Memory:
-    activations, chunks = activations_of(shape, training), _chunks(shape, training, hardware)
     ranks, disk_bytes = hardware.node_ranks, hardware.disk_bytes
-    shared_bytes = 0
-    if shares_weights(training, hardware):
-        shared_bytes = sum(c.numel * training.parameter_bytes(c.trained, 1)[Role.WEIGHTS] for c in chunks)
+    shares, weight_bytes = _shares_weights(shape, training, hardware), _weight_bytes(shape, training)
+    chunks, shared_bytes = _chunks(shape, training, hardware, shares), weight_bytes * shares
+    activations = activations_of(shape, training)
+    sent_bytes = _offloaded_activation_bytes(shape, chunks, activations, training, hardware)
+    activations = activations.without(sent_bytes)
     process_bytes = ranks * (GPU_PROCESS_BYTES if hardware.gpus else CPU_PROCESS_BYTES)
     window_bytes = min(CPU_WORKING_CHUNKS * _CHUNK_BYTES, sum(chunk.read_bytes for chunk in chunks))
     beside_bytes = 0 if hardware.gpus else activations.peak_bytes + window_bytes
@@ -65,6 +70,7 @@ def memory_of(shape: Shape, training: Training, hardware: Hardware) -> Memory:
         host_limit = min(host_limit, int(host_limit * BUFFERS_SHARE)) - staging_bytes
         beside_bytes += staging_bytes
 
+    host_limit -= ranks * sent_bytes
     below_bytes = (max(host_limit - shared_bytes, 0) + disk_bytes) // ranks
     kept = _count_on_device(chunks, activations, training, hardware, below_bytes)
     on_device, offloaded = _total(chunks[:kept], 1), _total(chunks[kept:], ranks)
@@ -78,8 +84,10 @@ def memory_of(shape: Shape, training: Training, hardware: Hardware) -> Memory:
         weight_bytes = max(offloaded_numel * training.read_dtype(True).itemsize - fetched_bytes, 0)
         on_host += Counter({Role.STAGING: min(sum_bytes + weight_bytes, host_limit - on_host.total())})
 
-    # A model is built on the host, and with "auto" its first batch leaves weights and gradients there too.
-    built_bytes = process_bytes + shape.numel * training.dtype.itemsize // hardware.nodes
+    # A model is built on the host, or else on disk. With "auto" its first batch leaves weights and gradients there too.
+    built_bytes = process_bytes + (0 if disk_bytes else weight_bytes // hardware.nodes)
+    if disk_bytes and weight_bytes // hardware.nodes <= host_limit:
+        built_bytes += weight_bytes // hardware.nodes
     everything = _total(chunks, ranks)
     first_bytes = shared_bytes + everything[Role.WEIGHTS] + everything[Role.GRADIENTS]
     held_bytes = max(on_host.total(), min(first_bytes, host_limit) if training.offload == "auto" else 0)
@@ -91,41 +99,85 @@ def memory_of(shape: Shape, training: Training, hardware: Hardware) -> Memory:
         Tier.DISK: on_disk.total() - disk_bytes,
     }
     return Memory(
-        buffers={Tier.DEVICE: on_device, Tier.HOST: on_host, Tier.DISK: on_disk},
+        buffers={
+            Tier.DEVICE: on_device,
+            Tier.HOST: on_host + Counter({Role.ACTIVATIONS: ranks * sent_bytes}),
+            Tier.DISK: on_disk,
+        },
         peaks={
             Tier.DEVICE: device_bytes,
-            Tier.HOST: max(built_bytes, process_bytes + beside_bytes + held_bytes),
+            Tier.HOST: max(built_bytes, process_bytes + beside_bytes + held_bytes + ranks * sent_bytes),
             Tier.DISK: on_disk.total(),
         },
         shortages={tier: nbytes for tier, nbytes in shortages.items() if nbytes > 0},
         activation_bytes=activations.peak_bytes - activations.logit_bytes,
         logit_bytes=activations.logit_bytes,
         cache_bytes=cache_bytes,
+        read_bytes=sum(chunk.read_bytes for chunk in chunks),
         fetched_bytes=fetched_bytes,
         trained_numel=sum(chunk.numel for chunk in chunks if chunk.trained),
         offloaded_numel=offloaded_numel,
         offloaded_gradient_share=offloaded[Role.GRADIENTS] / max(everything[Role.GRADIENTS], 1),
+        shares_weights=shares,
+        offloaded_activation_bytes=sent_bytes,
     )
 
 
-def shares_weights(training: Training, hardware: Hardware) -> bool:
+def packed_bytes(shape: Shape, training: Training) -> float:
+    """Return the bytes of one quantized weight."""
+    return shape.base_bytes if training.base == shape.base else BASES[training.base or ""]
+
+
+def _shares_weights(shape: Shape, training: Training, hardware: Hardware) -> bool:
     """A run may find that a gather is faster on one node too, and then needs less of the host."""
     is_on_nccl_across_nodes = hardware.gpus and hardware.nodes > 1
-    return hardware.ranks > 1 and training.offload in ("auto", "cpu") and not is_on_nccl_across_nodes
+    may_spill = hardware.disk_bytes and training.offload == "auto"
+    must_spill = may_spill and _weight_bytes(shape, training) > hardware.host_bytes // 2
+    return hardware.ranks > 1 and training.offload in ("auto", "cpu") and not (is_on_nccl_across_nodes or must_spill)
 
 
-def _chunks(shape: Shape, training: Training, hardware: Hardware) -> list[_Chunk]:
+def _costs(shape: Shape, training: Training, trained: bool, ranks: int) -> tuple[dict[Role, float], float]:
+    """Return an average parameter's bytes by role, and those of it that a pass reads."""
+    costs: dict[Role, float] = dict(training.parameter_bytes(trained, ranks))
+    read_bytes, linear_share = float(training.read_dtype(trained).itemsize), shape.linear_numel / shape.numel
+    if training.base and not trained:
+        costs[Role.WEIGHTS] += linear_share * (packed_bytes(shape, training) - costs[Role.WEIGHTS])
+        read_bytes += linear_share * (packed_bytes(shape, training) - read_bytes)
+    if training.optimizer == "muon" and trained and training.trainable == 1:  # The rest has AdamW's second moment too.
+        costs[Role.STATE] *= 2 - linear_share
+    return costs, read_bytes
+
+
+def _weight_bytes(shape: Shape, training: Training) -> int:
+    frozen, trained = (_costs(shape, training, each, 1)[0][Role.WEIGHTS] for each in (False, True))
+    return round(shape.numel * (frozen * (1 - training.trainable) + trained * training.trainable))
+
+
+def _offloaded_activation_bytes(
+    shape: Shape, chunks: list[_Chunk], activations: Activations, training: Training, hardware: Hardware
+) -> int:
+    """As `ActivationPlan.adjust`. The last two layers' are in use or on their way when memory peaks."""
+    most = activations.saved_bytes * max(shape.layers - 2, 0) // shape.layers if hardware.gpus else 0
+    if training.offload_activations != "auto" or training.offload != "auto" or not most:
+        return most * (training.offload_activations == "cpu")
+    capacity, window = hardware.gpu_bytes - CONTEXT_BYTES, _window_bytes(chunks, hardware)
+    excess = activations.peak_bytes + FIRST_SLACK * capacity - capacity
+    headroom = HEADROOM_SHARE * min(activations.peak_bytes, capacity)
+    return min(int(excess + window + headroom), most) if excess + window // 4 > 0 else 0
+
+
+def _chunks(shape: Shape, training: Training, hardware: Hardware, shares_weights: bool) -> list[_Chunk]:
     """Return the model's chunks in the order that the planner keeps them. Each parameter is equally trainable."""
-    chunks, shared = [], shares_weights(training, hardware)
+    chunks = []
     for trained, share in ((False, 1 - training.trainable), (True, training.trainable)):
-        costs = training.parameter_bytes(trained, hardware.ranks)
-        if shared:
+        costs, read_bytes = _costs(shape, training, trained, hardware.ranks)
+        if shares_weights:
             del costs[Role.WEIGHTS]
         numels = [round(numel * share) for numel in shape.numels] if share else []
         for members in pack(numels, _CHUNK_BYTES // training.dtype.itemsize):
             numel = sum(numels[index] for index in members)
-            own = Counter({role: numel * cost // hardware.ranks for role, cost in costs.items()})
-            chunks.append(_Chunk(numel, trained, own, numel * training.read_dtype(trained).itemsize))
+            own = Counter({role: int(numel * cost) // hardware.ranks for role, cost in costs.items()})
+            chunks.append(_Chunk(numel, trained, own, int(numel * read_bytes)))
     if training.accumulate == 1 or hardware.ranks > 1:
         return chunks
     frozen, whole = [c for c in chunks if not c.trained], [c for c in chunks if c.trained]  # As `Mover._split`.

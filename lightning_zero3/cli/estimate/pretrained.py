@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from lightning_zero3.cli.documents import read_json
+from lightning_zero3.cli.estimate.choices import BASES
 from lightning_zero3.cli.estimate.shape import Shape
 from lightning_zero3.cli.huggingface import configs
 
@@ -30,8 +31,22 @@ def shape_of_pretrained(name: str) -> Shape:
         shape = _shape(config, _build(transformers, config), settings.get("tie_word_embeddings") is False)
     except Exception as error:  # A model's constructor may raise anything at a config that it does not like.
         raise ValueError(f"Cannot plan {name!r}: {str(error).rstrip('.')}. {_WAY_OUT}") from error
-    quantized = ("The weights are planned unquantized, since the strategy takes no others.",)
-    return replace(shape, assumptions=shape.assumptions + quantized * ("quantization_config" in settings))
+    return _as_quantized(shape, settings.get("quantization_config"))
+
+
+def _as_quantized(shape: Shape, settings: object) -> Shape:
+    if not isinstance(settings, dict):
+        return shape
+    if settings.get("load_in_4bit") or settings.get("_load_in_4bit"):  # FP4 takes as many bytes.
+        nbytes = BASES["nf4"] if settings.get("bnb_4bit_use_double_quant") else 1 / 2 + 4 / 64
+        return replace(shape, base="nf4", base_bytes=nbytes)
+    if settings.get("load_in_8bit") or settings.get("_load_in_8bit"):
+        return replace(shape, base="int8", base_bytes=BASES["int8"])
+    unknown = (
+        f"The config's quantization, {str(settings.get('quant_method'))[:40]!r}, is not bitsandbytes', and is left "
+        "out. Such weights may stay whole on each GPU. --base nf4 or int8 plans them as sharded."
+    )
+    return replace(shape, assumptions=(*shape.assumptions, unknown))
 
 
 def _config_file(name: str) -> Path:
@@ -74,6 +89,7 @@ def _shape(config: Any, model: Any, untied: bool) -> Shape:
     query_width, key_width = heads * head_width, (_first(text, "num_key_value_heads") or heads) * head_width
     norms = [name for name, module in model.named_modules() if type(module).__name__.endswith("Norm")]
     normed = sum({"q_norm": query_width, "k_norm": key_width}.get(name.rpartition(".")[2], hidden) for name in norms)
+    linear = (module for module in model.modules() if type(module).__name__ in ("Linear", "Conv1D"))
     shape = Shape(
         numels=tuple(numels),
         layers=layers,
@@ -87,6 +103,7 @@ def _shape(config: Any, model: Any, untied: bool) -> Shape:
         more_normed_width=max((normed - hidden) // layers - 2 * hidden, 0),
         activation_copies=5 if activation in _WRITTEN_OUT else 2,
         longest_sequence=_first(text, "max_position_embeddings"),
+        linear_numel=sum(module.weight.numel() for module in linear if module is not head),
     )
     tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding) or module is head}
     found = sum(parameter.numel() for parameter in model.parameters() if parameter not in tables)

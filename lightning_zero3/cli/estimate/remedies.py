@@ -54,6 +54,7 @@ def _leaner(training: Training) -> list[Change]:
     changes: list[Change] = [
         ("--offload auto", {"offload": "auto"}),
         ("--device-memory auto", {"device_memory": None}),
+        ("--offload-activations auto", {"offload_activations": training.offload_activations.replace("none", "auto")}),
         ("--activation-checkpointing", {"checkpointing": True}),
         ("--chunked-loss", {"chunked_loss": True}),
         ("--precision bf16-true", {"precision": "bf16-true"}),
@@ -80,6 +81,8 @@ def _smaller_batches(training: Training) -> list[Change]:
 def _changes(shape: Shape, training: Training, hardware: Hardware) -> Iterator[str]:
     """Yield the smallest change of each kind that makes the model fit."""
     adapters: list[Change] = [("--trainable 1%", {"trainable": 0.01})] * (training.trainable > 0.01)
+    flag, fields = adapters[0] if adapters else ("", {})
+    adapters.append((f"{flag} --base nf4".strip(), fields | {"base": "nf4"}))
     leaner = [[each] for each in _leaner(training)]
     for choices in (*leaner, *_smaller_dtypes(training), _smaller_batches(training), adapters):
         yield from [flag for flag, new in choices if memory_of(shape, replace(training, **new), hardware).fits][:1]
@@ -95,7 +98,7 @@ def _changes(shape: Shape, training: Training, hardware: Hardware) -> Iterator[s
 
 
 def _with_a_disk(shape: Shape, training: Training, hardware: Hardware) -> Iterator[str]:
-    """Yield the smallest disk that makes the model fit, with more host memory if the model cannot be built without."""
+    """Yield the smallest disk that makes the model fit, with more host memory if the processes need that."""
     if disk_gb := _least_gb(shape, training, hardware, "disk_bytes"):
         yield f"--nvme {disk_gb}GB"
     elif host_gb := _least_gb(shape, training, replace(hardware, disk_bytes=_MOST_GB * _GB), "host_bytes"):

@@ -21,6 +21,9 @@ class Shape:
     more_normed_width: int = 0  # What a layer normalises beyond the inputs of its attention and its MLP.
     activation_copies: int = 2  # Tensors of `mlp_width` that the nonlinearity keeps for backward, its result included.
     longest_sequence: int | None = None
+    linear_numel: int = 0  # Of the linear layers but the head: what is quantized, and what Muon updates.
+    base: str | None = None  # How its files are quantized,
+    base_bytes: float = 0.0  # and the bytes of such a weight.
     assumptions: tuple[str, ...] = ()
 
     @property
@@ -53,4 +56,5 @@ def shape_of_count(numel: int) -> Shape:
 def _llama(layers: int, hidden: int) -> Shape:
     shape = Shape((), layers, hidden, hidden, hidden, round(hidden * _MLP_RATIO), _VOCABULARY)
     table = _VOCABULARY * hidden
-    return replace(shape, numels=(table, *[*shape.layer_matrices, hidden, hidden] * layers, hidden, table))
+    numels = table, *[*shape.layer_matrices, hidden, hidden] * layers, hidden, table
+    return replace(shape, numels=numels, linear_numel=layers * sum(shape.layer_matrices))

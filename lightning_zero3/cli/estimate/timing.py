@@ -15,7 +15,7 @@ from typing import NamedTuple
 from lightning_zero3.cli.estimate.activations import layer_bytes, loss_bytes
 from lightning_zero3.cli.estimate.choices import PRECISIONS
 from lightning_zero3.cli.estimate.hardware import Hardware
-from lightning_zero3.cli.estimate.memory import Memory, shares_weights
+from lightning_zero3.cli.estimate.memory import Memory, packed_bytes
 from lightning_zero3.cli.estimate.shape import Shape
 from lightning_zero3.cli.estimate.training import Training
 from lightning_zero3.optim.late import CAUTION
@@ -55,6 +55,7 @@ _BYTES_OF_A_MEASURED_UPDATE = 26  # `cpu_update` is AdamW on a split master: 14 
 # Of the kernel's bandwidth alone, beside Python and the GPU's copies: at 6.7B and 13B, updates and their fetches moved
 # 106 to 123 GB/s, where the kernel alone moved 143.
 _HOST_SHARE = 0.75
+_NEWTON_SCHULZ_STEPS = 5
 
 
 class Phase(NamedTuple):
@@ -100,7 +101,7 @@ def timing_of(shape: Shape, training: Training, hardware: Hardware, memory: Memo
     # An adapter puts two matrices beside each frozen one.
     adapters = 2 * shape.layers * len(shape.layer_matrices) * (training.trainable < 1)
     trained = adapters or len(shape.numels)
-    fetched_share = min(memory.fetched_bytes / (shape.numel * training.read_dtype(True).itemsize), 1)
+    fetched_share = memory.fetched_bytes / memory.read_bytes
     fetches_s = len(shape.numels) * fetched_share * _OFFLOAD_PYTHON_S
     python_share = 1 - (1 - _RESIDENT_PYTHON_SHARE) * (1 - fetched_share)
     tensors, launches = (len(shape.numels) + adapters) * python_share, trained * python_share
@@ -120,6 +121,9 @@ def timing_of(shape: Shape, training: Training, hardware: Hardware, memory: Memo
     update = phase(_update_seconds(training, hardware, memory, clock, one_backward.seconds))
     update_s = update.seconds + trained * memory.offloaded_numel / memory.trained_numel * _OFFLOAD_PYTHON_S
     waiting_s = max(update_s - one_forward.seconds, 0) if hardware.gpus else update_s
+    if training.optimizer == "muon":  # It runs on the device, and nothing overlaps it.
+        launch["compute"] += _muon_seconds(shape, training, hardware, memory, clock, device)
+        waiting_s = update_s if update.bound_by == "the disk" else 0
     phases = {
         "forward": phase(forward | fetching, training.accumulate),
         "backward": phase(backward | offloading, training.accumulate),
@@ -127,6 +131,18 @@ def timing_of(shape: Shape, training: Training, hardware: Hardware, memory: Memo
         "waiting for the update": update._replace(seconds=waiting_s),
     }
     return Timing({name: each for name, each in phases.items() if each.seconds}, clock.assumed)
+
+
+def _muon_seconds(
+    shape: Shape, training: Training, hardware: Hardware, memory: Memory, clock: _Clock, device: str
+) -> float:
+    """Return the seconds of Newton-Schulz, which is next to nothing for adapters, and of the copies around it."""
+    sides = [sorted((shape.hidden, numel // shape.hidden)) for numel in shape.layer_matrices]
+    flops = shape.layers * _NEWTON_SCHULZ_STEPS * sum(4 * short**2 * long + 2 * short**3 for short, long in sides)
+    matmul = f"{device}_matmul_{'bfloat16' if hardware.gpus else PRECISIONS[training.precision][1]}"
+    costs = training.parameter_bytes(True, hardware.ranks)
+    copied_bytes = memory.offloaded_numel * (2 * costs.total() - costs[Role.GRADIENTS]) * bool(hardware.gpus)
+    return (clock(flops * (training.trainable == 1), matmul) + clock(copied_bytes, "to_gpu")) / hardware.ranks
 
 
 def _compute_seconds(shape: Shape, training: Training, clock: _Clock, matmul: str, copy: str) -> tuple[float, float]:
@@ -137,13 +153,17 @@ def _compute_seconds(shape: Shape, training: Training, clock: _Clock, matmul: st
     attention_s = clock(2 * layer_tokens * training.sequence * shape.query_width / _ATTENTION_SHARE, matmul)
     move_s = clock(layer_tokens * layer_bytes(shape, training), copy)
     loss_s = clock(tokens * loss_bytes(shape, training) * _LOSS_MOVES, copy)
-    stack_s = layers_s + attention_s + _FORWARD_MOVES * move_s
+    unpacking_s = 0.0  # Each product first writes its matrix out in full.
+    if training.base:
+        unpacking_bytes = packed_bytes(shape, training) + training.compute_dtype.itemsize
+        unpacking_s = clock(shape.linear_numel * unpacking_bytes, copy)
+    stack_s = layers_s + attention_s + _FORWARD_MOVES * move_s + unpacking_s
     # Backward multiplies once for the inputs, and again for the weights that are trained. Attention's has five
     # products to forward's two. Recomputation stops before a layer's last matrix, whose result is not kept.
     backward_s = (layers_s + head_s) * (1 + training.trainable) + 2.5 * attention_s + _BACKWARD_MOVES * move_s
     recomputing_s = stack_s - layers_s * matrices[-1] / sum(matrices) if training.checkpointing else 0
     recomputing_s += (head_s + loss_s / 2) * training.chunked_loss
-    return stack_s + head_s + loss_s / 2, backward_s + recomputing_s + loss_s / 2
+    return stack_s + head_s + loss_s / 2, backward_s + unpacking_s + recomputing_s + loss_s / 2
 
 
 def _traffic_seconds(
@@ -152,7 +172,7 @@ def _traffic_seconds(
     """Return the seconds that each link is busy in one forward, and in one backward."""
     ranks, on_disk = hardware.ranks, memory.buffers[Tier.DISK]
     missed_bytes = memory.fetched_bytes - memory.cache_bytes
-    gathers = ranks > 1 and not shares_weights(training, hardware)
+    gathers = ranks > 1 and not memory.shares_weights
     fetched_bytes = 0 if training.offload == "none" else missed_bytes / (ranks if gathers else 1)
     leaving_numel = memory.trained_numel * memory.offloaded_gradient_share
     leaving_bytes = leaving_numel * training.dtype.itemsize / ranks
@@ -161,8 +181,10 @@ def _traffic_seconds(
     adding_s += clock(on_disk[Role.GRADIENTS] * (1 - 1 / training.accumulate), "disk_read")
     forward, backward = {"the disk": reading_s}, {"the disk": reading_s + adding_s}
     if hardware.gpus:
-        forward["PCIe"] = clock(fetched_bytes, "to_gpu")
-        backward["PCIe"] = clock(max(fetched_bytes, leaving_bytes), "both_ways" if leaving_bytes else "to_gpu")
+        sent_bytes = memory.offloaded_activation_bytes
+        forward["PCIe"] = clock(max(fetched_bytes, sent_bytes), "both_ways" if sent_bytes else "to_gpu")
+        coming_bytes = fetched_bytes + sent_bytes
+        backward["PCIe"] = clock(max(coming_bytes, leaving_bytes), "both_ways" if leaving_bytes else "to_gpu")
     if ranks * training.accumulate > 1:  # A sum passes through a tile, and is read and written.
         sum_bytes = training.parameter_bytes(True, ranks)[Role.GRADIENTS]
         summed_bytes = leaving_numel / hardware.nodes * 2 * (training.dtype.itemsize + sum_bytes)
@@ -186,7 +208,7 @@ def _update_seconds(
     stored_bytes = on_disk.total() - on_disk[Role.GRADIENTS] - on_disk[Role.WEIGHTS] * (1 - training.trainable)
     disk_s = clock(stored_bytes + on_disk[Role.GRADIENTS], "disk_read") + clock(stored_bytes, "disk_write")
     parts = {"host memory": host_s, "the disk": disk_s}
-    shares = shares_weights(training, hardware)
+    shares = memory.shares_weights
     if shares and hardware.nodes > 1:
         new_bytes = memory.trained_numel * costs[Role.WEIGHTS] / hardware.node_ranks
         parts["the network"] = clock(new_bytes * (1 - 1 / hardware.nodes), "gloo")

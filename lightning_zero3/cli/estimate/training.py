@@ -25,6 +25,8 @@ class Training:
     state_dtype: str = "auto"
     gradient_dtype: str = "auto"
     chunked_loss: bool = False
+    base: str | None = None  # How the frozen matrices are quantized.
+    offload_activations: str = "auto"
 
     @property
     def dtype(self) -> torch.dtype:
