@@ -86,9 +86,9 @@ class Run:
         module.to(store.device)  # The sharded parameters show that device, so they do not move.
         self.model.shard()  # Wrappers have been rebuilt.
         round_as_ddp_does(added)
-        if unsharded := whole.whole_parameters(module):
+        if unsharded := whole.whole_parameters(added):
             whole.take_first_ranks_values(unsharded, store.world)
-            store.allocator.unsharded_bytes = whole.nbytes_of(unsharded)
+            store.allocator.unsharded_bytes = whole.nbytes_of(whole.whole_parameters(module))
             self._tell(whole.describe(unsharded))
         self._working.share_out()
         self._planner.notice_weights()

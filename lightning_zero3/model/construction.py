@@ -10,7 +10,7 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 from torch import Tensor, nn
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from lightning_zero3 import torch_private
 from lightning_zero3.distributed.world import World

@@ -1,6 +1,6 @@
 """The progress bar of a long set-up."""
 
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 DELAY_S = 5.0  # A set-up that is quicker shows nothing.
 

@@ -56,3 +56,6 @@ class ActivationPlan:
         self._most_bytes, self._earlier_most_bytes = 0, self._most_bytes or self._earlier_most_bytes
         if self._is_auto and self._idle_steps > _PATIENCE_STEPS:
             self._offload.release()
+
+    def close(self) -> None:
+        self._offload.rescue = lambda: False

@@ -120,7 +120,7 @@ class Planner(FixedPlanner):
         self._probe, self._limit_bytes, self._tell = probe, options.device_bytes, tell
         self._mover, self._demand = Mover(store, working.cache, working.accumulators, model.residency, probe), Demand()
         self._activations = ActivationPlan(activations, self._demand, is_auto=options.activations is None)
-        self._offloaded_then, activations.rescue = 0, self._rescue
+        self._offloaded_then = 0
         self._retry_mode = OomRetryMode(store.device, self._rescue, self._look, self._has_room_in_hook)
         self._capacity, self._slack = probe.capacity_bytes(), FIRST_SLACK
         self._most_working_bytes: float = working.limit_bytes  # Until the program has been measured.
@@ -132,7 +132,7 @@ class Planner(FixedPlanner):
         self._planned_for: tuple[int, bool] | None = None
         self._planned_room = self._told_bytes = -1
         self._took_more, self._window_bytes, self._casts_bytes, self._room_for_casts = False, 0, 0, False
-        working.cache.on_read = self._look
+        working.cache.on_read, activations.rescue = self._look, self._rescue
 
     def notice_weights(self) -> None:
         weights = [bound.slot.chunk.weight for bound in self._model.bound]
@@ -213,6 +213,7 @@ class Planner(FixedPlanner):
     def close(self) -> None:
         self._retry_mode.disarm()
         self._working.cache.on_read = lambda: None
+        self._activations.close()
         self._probe.close()
 
     @contextmanager

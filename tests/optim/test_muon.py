@@ -161,6 +161,17 @@ def test_compact_momentum_stays_close_and_does_not_depend_on_the_tier(ranks):
     assert_same(_only("loss", run(DDP)), _only("loss", compact), tolerance=5e-3)  # Momentum has 4 bits of mantissa.
 
 
+class CompilesItsParts(Beside):
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.parts[1].step = torch.compile(self.parts[1].step, backend="eager")
+
+
+def test_an_inner_step_may_be_compiled(ranks):
+    run = partial(ranks(1).run, observe, precision="64-true", **SHORT)
+    assert_same(run(partial(fit, Beside), DDP), run(partial(fit, CompilesItsParts), CROWDED), tolerance=1e-9)
+
+
 class MakesOneEachTime(optim.Optimizer):
     def __init__(self, parameters):
         super().__init__(parameters, {})

@@ -3,6 +3,7 @@
 On a machine with a GPU the whole suite runs there, on NCCL. Ranks share the first card unless each can have one.
 """
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -47,6 +48,8 @@ def _serve(rank, size, nodes, port, pipe):
             pipe.send_bytes(pickle.dumps((function(*args, **kwargs), None)))
         except BaseException:
             pipe.send_bytes(pickle.dumps((None, traceback.format_exc())))
+        gc.collect()
+        gc.freeze()  # Or each later collection would walk all that the tests so far have imported.
 
 
 class Ranks:
