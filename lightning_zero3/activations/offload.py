@@ -18,13 +18,21 @@ from lightning_zero3 import torch_private
 from lightning_zero3.activations.pool import HostPool
 from lightning_zero3.activations.saved import Block, Saved, Whereabouts
 from lightning_zero3.shards.store import ShardStore
-from lightning_zero3.torch_private import saved_tensors
+from lightning_zero3.torch_private import compiler, saved_tensors
 
 _WINDOW_BYTES = 256 << 20  # On their way out, or fetched ahead: 6 ms of copying at 40 GB/s, as for weights.
 _WINDOW_BLOCKS = 32
 _LEAST_SLAB_BYTES = 64 << 10
+_BOOKKEEPING = "zero3_", "_is_param", "_is_hf_initialized", "_dynamo", "_has_dynamo"
 
 
+def attributes_lost_by(tensor: Tensor) -> list[str]:
+    """Return the Python attributes of the program's that a tensor does not have when it comes back through hooks."""
+    is_wrapper = hasattr(tensor, "__tensor_flatten__") and not hasattr(tensor, "zero3_source")  # It rebuilds its own.
+    return [] if is_wrapper else [name for name in vars(tensor) if not name.startswith(_BOOKKEEPING)]
+
+
+@compiler.never_compiled
 class ActivationOffload:
     def __init__(self, store: ShardStore, chunk_bytes: int, always: bool) -> None:
         """Unless `always`, it does nothing until a planner sets `wanted_bytes` and calls `watch`."""
@@ -41,6 +49,7 @@ class ActivationOffload:
         self.wanted_bytes: float = 0  # To have on the host.
         self.host_bytes = 0
         self.rescue: Callable[[], bool] = lambda: False  # Frees device memory, and says whether it did.
+        store.release_activations = self.release
 
     @property
     def is_in_use(self) -> bool:
@@ -106,12 +115,19 @@ class ActivationOffload:
         return self.host_bytes > before
 
     def release(self) -> None:
-        """Give the host's memory back."""
+        """Give back the host memory that holds nothing now."""
         if self.is_in_use:
             self._store.streams.drain("the activations' memory is freed")
             self._pool.release()
 
     def _pack(self, tensor: Tensor) -> Saved:
+        if vars(tensor) and saved_tensors.is_saving_for_function() and (names := attributes_lost_by(tensor)):
+            warnings.warn(
+                f"A custom `autograd.Function` has saved a tensor with the attributes {names}, which "
+                "`ctx.saved_tensors` lacks while activations are offloaded. If backward reads them, use "
+                '`offload_activations="none"`.',
+                stacklevel=1,
+            )
         saved = Saved(tensor, self._block_of(tensor), self._order)
         self.send()
         return saved

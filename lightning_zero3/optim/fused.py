@@ -166,7 +166,8 @@ class FusedStep:
         if len(set(digests)) > 1:
             raise RuntimeError(
                 "The ranks disagree about which parameters have a gradient to step with. Every rank must call "
-                "`zero_grad`, or set `grad` to None, for the same parameters at the same point."
+                "`zero_grad`, or set `grad` to None, for the same parameters at the same point. An optimizer that "
+                "divides them among the ranks, as `ZeroRedundancyOptimizer` does, is not needed: use the plain one."
             )
         if any(theirs != everyones[0] for theirs in everyones) and not self._warned_of_differing_options:
             self._warned_of_differing_options = True

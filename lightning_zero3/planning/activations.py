@@ -4,7 +4,11 @@ They go last, after all else that we hold, and only if the batch would not fit w
 wherever they are, so it always tells what a batch needs unaided.
 """
 
-from lightning_zero3.activations.offload import ActivationOffload
+from functools import cached_property
+
+from torch import nn
+
+from lightning_zero3.activations.offload import ActivationOffload, attributes_lost_by
 from lightning_zero3.planning.demand import Demand
 
 # Shares of the device.
@@ -16,8 +20,8 @@ _PATIENCE_STEPS = 20
 
 
 class ActivationPlan:
-    def __init__(self, offload: ActivationOffload, demand: Demand, is_auto: bool) -> None:
-        self._offload, self._demand, self._is_auto = offload, demand, is_auto
+    def __init__(self, offload: ActivationOffload, demand: Demand, module: nn.Module, is_auto: bool) -> None:
+        self._offload, self._demand, self._module, self._is_auto = offload, demand, module, is_auto
         self._most_bytes = self._earlier_most_bytes = self._idle_steps = 0
 
     @property
@@ -28,6 +32,12 @@ class ActivationPlan:
     def relief_bytes(self) -> int:
         """What the present batch can be trusted to have on the host at its peak."""
         return int(min(self._offload.wanted_bytes, max(self._most_bytes, self._earlier_most_bytes)))
+
+    @cached_property
+    def _hooks_could_show(self) -> bool:
+        """A custom backward may read what the program has put on a parameter. Nobody has asked us to risk that."""
+        trained = (parameter for parameter in self._module.parameters() if parameter.requires_grad)
+        return any(not name.startswith("_") for parameter in trained for name in attributes_lost_by(parameter))
 
     def host_bytes(self) -> int:
         """Return what is on the host now, of what counts as the program's demand."""
@@ -44,7 +54,7 @@ class ActivationPlan:
         else:
             excess = needed - int(_MOST_UNMEASURED * capacity)
         may_not_fit = excess > 0 or (self._demand.is_unknown and needed > _WATCHED_FROM * capacity)
-        if may_not_fit and self._offload.watch():
+        if may_not_fit and not self._hooks_could_show and self._offload.watch():
             self._offload.wanted_bytes = max(self._offload.wanted_bytes, excess)
             self._offload.send()
 

@@ -119,7 +119,7 @@ class Planner(FixedPlanner):
         self._allocator, self._working = store.allocator, working
         self._probe, self._limit_bytes, self._tell = probe, options.device_bytes, tell
         self._mover, self._demand = Mover(store, working.cache, working.accumulators, model.residency, probe), Demand()
-        self._activations = ActivationPlan(activations, self._demand, is_auto=options.activations is None)
+        self._activations = ActivationPlan(activations, self._demand, model.module, options.activations is None)
         self._offloaded_then = 0
         self._retry_mode = OomRetryMode(store.device, self._rescue, self._look, self._has_room_in_hook)
         self._capacity, self._slack = probe.capacity_bytes(), FIRST_SLACK

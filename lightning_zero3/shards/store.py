@@ -62,6 +62,7 @@ class ShardStore:
         self.closed = False  # Once closed, no buffer changes again, so any rank may read at any time.
         self.steady, self.has_other_readers = Steady(), False  # Threads of the user's.
         self.on_change: Callable[[FlatBuffer], None] = lambda buffer: None
+        self.release_activations: Callable[[], None] = lambda: None
         self._numbers = count()  # Buffers are made in the same order on every rank.
         self._warned_of_differing_write = False
 
@@ -85,6 +86,9 @@ class ShardStore:
         )
         if allocator.ledger.used[Tier.HOST][Role.STAGING] and buffer.nbytes > self._host_room_bytes:
             self.drop_mirrors()
+        has_no_other_tier = role not in allocator.spilling and Tier.HOST in (allocator.tiers[role], group.tier)
+        if allocator.ledger.used[Tier.HOST][Role.ACTIVATIONS] and has_no_other_tier:
+            self._make_room_on_host(allocator.footprint(layout, dtype.itemsize, role, Tier.HOST))
         try:
             allocator.place(buffer, allocator.tier_for(buffer, group.tier), allocator.sees_whole(role))
         except torch.OutOfMemoryError:
@@ -223,6 +227,11 @@ class ShardStore:
             self.streams.drain("a write")
             self.submit_and_wait(lambda: [job() for job, _ in writes], written, longest, "the optimizer's tensors")
 
+    def _make_room_on_host(self, nbytes: int) -> None:
+        """Activations leave room for a fused optimizer's state, but nothing says how much another will make."""
+        if nbytes > self._host_room_bytes:
+            self.release_activations()
+
     def _agree_on(self, values: Tensor, name: str) -> Tensor:
         what = f"a write to {name} ({len(values)} elements)"
         own = fingerprint(values) if self.world.size > 1 else None
@@ -247,7 +256,7 @@ class ShardStore:
         self.world.leave_device()
         self.updates.close(wait=together)
         self.allocator.close(wait=together)
-        self.on_change = lambda buffer: None
+        self.on_change, self.release_activations = lambda buffer: None, lambda: None
         if together:
             self.drop_mirrors()
             buffers = dict(self.reader.buffers)

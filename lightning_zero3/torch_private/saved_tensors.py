@@ -1,5 +1,6 @@
 """The private APIs of autograd's stack of saved-tensor hooks, of which only the innermost pair is ever called."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -22,6 +23,11 @@ def can_be_hooked() -> bool:
 def are_free() -> bool:
     """Whether nobody has hooks installed, or has forbidden them."""
     return can_be_hooked() and _innermost() is None
+
+
+def is_saving_for_function() -> bool:
+    """Whether the pack hook that asks was called for a custom `autograd.Function`, and not for an operator."""
+    return sys._getframe(2).f_code is torch.autograd.Function.apply.__code__
 
 
 @contextmanager

@@ -224,6 +224,43 @@ def test_the_hosts_memory_is_reused_and_within_its_budget(ranks):
     assert same_losses == losses and any("no room for more activations" in text for text in told)
 
 
+class WithUnknownState(Large):
+    def extend(self):
+        super().extend()
+        self.wide = nn.Linear(128, 128)
+
+    def forward(self, inputs):
+        return super().forward(inputs) + self.wide(inputs.new_ones(128)).mean()
+
+    def configure_optimizers(self):
+        return torch.optim.NAdam(self.parameters(), 0.02, eps=1e-2)
+
+    on_train_batch_end = Program.on_train_batch_end
+
+
+def test_activations_give_way_to_state_that_nobody_announced(ranks):
+    assert_matches_ddp(ranks(1), WithUnknownState.main, ON_HOST | {"host_memory": 500_000, "chunk_size": 4096}, **SHORT)
+
+
+class BreaksItsGraph(Layers):
+    def through(self, layer, hidden):
+        return layer(hidden) + hidden[hidden > 0].square().mean()
+
+
+def _compiled_frames(options):
+    torch._dynamo.reset()
+    (frames := torch._dynamo.utils.counters["frames"]).clear()
+    torch.manual_seed(0)
+    model = BreaksItsGraph()
+    model.forward = torch.compile(model.forward, backend="aot_eager")
+    make_trainer(options, max_steps=1, limit_val_batches=0).fit(model)
+    return frames["total"]
+
+
+def test_the_hooks_are_not_compiled_at_a_graph_break(ranks):
+    assert ranks(1).run(_compiled_frames, ON_HOST) == ranks(1).run(_compiled_frames, {})
+
+
 def _fit_within_the_users_hooks():
     with torch.autograd.graph.saved_tensors_hooks(lambda saved: [saved.detach()], lambda packed: packed[0]):  # noqa: SIM117
         with noting_departures() as departures, pytest.warns(UserWarning, match="has no effect while"):

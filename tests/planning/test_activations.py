@@ -128,3 +128,35 @@ def _message_without_offload():
 
 def test_none_keeps_them_on_the_device(ranks):
     assert '`offload_activations="cpu"`' in ranks(1).run(_message_without_offload)[0]
+
+
+class Gained(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, hidden, weight):
+        ctx.save_for_backward(weight)
+        return hidden.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * getattr(ctx.saved_tensors[0], "gain", 1), None
+
+
+class ReadsAnAttribute(Saving):
+    rows = [3] * 3  # Half of the card.
+
+    def through(self, layer, hidden, large):
+        layer.weight.gain = 0.5
+        return super().through(layer, Gained.apply(hidden, layer.weight), large)
+
+
+def test_a_backward_that_reads_a_weights_attribute_gets_no_hooks_unasked(ranks):
+    assert not any(fit(ranks(1), ReadsAnAttribute)[1])
+
+
+def _fit_with_hooks_asked_for():
+    with pytest.warns(UserWarning, match=r"saved a tensor with the attributes \['gain'\]"):
+        make_trainer({"offload_activations": "cpu"}, max_steps=1).fit(ReadsAnAttribute())
+
+
+def test_it_is_warned_of_them_if_it_asks(ranks):
+    ranks(1).run(_fit_with_hooks_asked_for)
