@@ -139,3 +139,11 @@ def test_each_part_is_where_the_planner_puts_it(ranks, monkeypatch, changes):
     buffers = memory.memory_of(shape, training, Hardware(1, capacity + CONTEXT_BYTES, 10**12)).buffers
     planned = {tier.value: {role.value: n for role, n in parts.items()} for tier, parts in buffers.items() if parts}
     assert planned == real
+
+
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_a_model_that_fits_the_gpus_must_still_be_built_on_the_host(gpus):
+    shape, host_bytes = Shape((10**8,) * 70, 70, 16, 16, 16, 16, 0), 12 * 10**9
+    planned = memory.memory_of(shape, Training(1, 1, trainable=0.001), Hardware(gpus, 80 * 10**9, host_bytes))
+    shortages = {tier.value: nbytes for tier, nbytes in planned.shortages.items()}
+    assert shortages == {"host": 14 * 10**9 + gpus * memory.GPU_PROCESS_BYTES - host_bytes}

@@ -81,13 +81,12 @@ def memory_of(shape: Shape, training: Training, hardware: Hardware) -> Memory:
     fetched_bytes = sum(chunk.read_bytes for chunk in away)
     if hardware.ranks == 1:  # Sums and weights on the device have mirrors beside their state, if the host has room.
         sum_bytes = offloaded_numel * training.parameter_bytes(True, 1)[Role.GRADIENTS] - offloaded[Role.GRADIENTS]
-        weight_bytes = max(offloaded_numel * training.read_dtype(True).itemsize - fetched_bytes, 0)
-        on_host += Counter({Role.STAGING: min(sum_bytes + weight_bytes, host_limit - on_host.total())})
+        mirror_bytes = max(offloaded_numel * training.read_dtype(True).itemsize - fetched_bytes, 0)
+        on_host += Counter({Role.STAGING: min(sum_bytes + mirror_bytes, host_limit - on_host.total())})
 
     # A model is built on the host, or else on disk. With "auto" its first batch leaves weights and gradients there too.
-    built_bytes = process_bytes + (0 if disk_bytes else weight_bytes // hardware.nodes)
-    if disk_bytes and weight_bytes // hardware.nodes <= host_limit:
-        built_bytes += weight_bytes // hardware.nodes
+    node_bytes = weight_bytes // hardware.nodes
+    built_bytes = process_bytes + (0 if disk_bytes and node_bytes > host_limit else node_bytes)
     everything = _total(chunks, ranks)
     first_bytes = shared_bytes + everything[Role.WEIGHTS] + everything[Role.GRADIENTS]
     held_bytes = max(on_host.total(), min(first_bytes, host_limit) if training.offload == "auto" else 0)
