@@ -11,6 +11,7 @@ from lightning_zero3 import torch_private
 from lightning_zero3.distributed.world import World
 from lightning_zero3.engine.passes import Passes
 from lightning_zero3.model.sharded_model import ShardedModel
+from lightning_zero3.model.weights import ignored_by_ddp
 
 _OURS_TO_REDUCE = "Remove the call: the strategy reduces gradients itself."
 _EVEN_BATCHES = "Give every rank the same number of batches."
@@ -89,7 +90,7 @@ class StepWrapper(nn.Module):
 
     def sync_buffers(self, has_met: bool = False) -> None:
         if self._world.size > 1:
-            ignored = getattr(self.module, "_ddp_params_and_buffers_to_ignore", ())
+            ignored = ignored_by_ddp(self.module)
             if buffers := [buffer.detach() for name, buffer in self.module.named_buffers() if name not in ignored]:
                 if not has_met:  # A failed peer would go unnoticed in the broadcast.
                     self._world.exchange("the broadcast of buffers")

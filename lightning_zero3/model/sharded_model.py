@@ -17,7 +17,7 @@ from lightning_zero3.model.parameter import BoundParameter, binding_of
 from lightning_zero3.model.progress import progress_bar
 from lightning_zero3.model.residency import Residency
 from lightning_zero3.model.validation import check_parameters, check_untied
-from lightning_zero3.model.weights import is_quantized_part, layer_of, named_weights
+from lightning_zero3.model.weights import ignored_by_ddp, is_quantized_part, layer_of, named_weights
 from lightning_zero3.shards.cache import DeviceCache
 from lightning_zero3.shards.chunk import Chunk, InSlot, Slot
 from lightning_zero3.shards.store import ShardStore
@@ -54,7 +54,7 @@ class ShardedModel:
 
         Collective if there are any. Parameters on another device are left alone, unless `everywhere` is set.
         """
-        local = getattr(self.module, "_ddp_params_and_buffers_to_ignore", ())  # Each rank has its own, as under DDP.
+        local = ignored_by_ddp(self.module)
         parameters = {
             name: weight
             for name, weight in named_weights(self.module).items()

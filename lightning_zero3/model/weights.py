@@ -4,7 +4,7 @@ Usually that is the parameter. A frozen, quantized one has several, such as pack
 a weight of its own, and the library that made them does the arithmetic.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -39,12 +39,17 @@ def weights_of(layer: nn.Module | None, parameter: Tensor) -> dict[str, Tensor]:
     return {} if stays_whole(parameter) else {"": parameter}
 
 
+def ignored_by_ddp(module: nn.Module) -> Collection[str]:
+    """The names of the parameters and buffers of which each rank has its own."""
+    return getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+
+
 def round_as_ddp_does(module: nn.Module) -> None:
     """Quantize each of torchao's NF4 weights once more, which moves some of its scales by a step. Collective.
 
     DDP does so on every rank: its first broadcast dequantizes such a weight, and copies the result back in.
     """
-    ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+    ignored = ignored_by_ddp(module)
     for name, parameter in module.named_parameters():
         if type(parameter).__name__ == "NF4Tensor" and name not in ignored:
             parameter.detach().copy_(parameter.to(parameter.dtype))

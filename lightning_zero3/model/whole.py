@@ -4,12 +4,12 @@ from torch import Tensor, nn
 
 from lightning_zero3 import torch_private
 from lightning_zero3.distributed.world import World
-from lightning_zero3.model.weights import stays_whole
+from lightning_zero3.model.weights import ignored_by_ddp, stays_whole
 from lightning_zero3.storage.sizes import format_bytes
 
 
 def whole_parameters(module: nn.Module) -> dict[str, Tensor]:
-    ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+    ignored = ignored_by_ddp(module)
     return {name: p for name, p in module.named_parameters() if stays_whole(p) and name not in ignored}
 
 

@@ -27,6 +27,7 @@ from lightning_zero3.engine.engine import Engine
 from lightning_zero3.engine.options import check_precision, read_options, read_start_method, read_timeout
 from lightning_zero3.engine.step_wrapper import StepWrapper
 from lightning_zero3.model.parameter import bindings_of
+from lightning_zero3.model.weights import ignored_by_ddp
 from lightning_zero3.optim import clipping
 from lightning_zero3.plugins.checkpoint_files import CheckpointFiles
 from lightning_zero3.plugins.launching import device_type_of, prepare_start
@@ -134,9 +135,7 @@ class Zero3FabricStrategy(DDPStrategy):
             self._drop_abandoned_models()
         self._models[key := f"model{next(self._model_numbers)}"] = module
         vars(self._models)["_ddp_params_and_buffers_to_ignore"] = {
-            f"{key}.{name}"
-            for key, model in self._models.items()
-            for name in getattr(model, "_ddp_params_and_buffers_to_ignore", ())
+            f"{key}.{name}" for key, model in self._models.items() for name in ignored_by_ddp(model)
         }
         run.shard(module)
         wrapper = _FabricStepWrapper(module, run.model, run.passes, run.store.world, fitting=True)
