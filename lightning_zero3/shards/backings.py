@@ -56,10 +56,14 @@ class InStore(Backing):
         if not self.uses_workspace:
             return self.fetch(dtype, device)
         if (values := workspace.written(self.key)) is not None:
-            return values.to(device, dtype)
-        if (dtype, device) == (self.working_dtype, self.store.device):
+            return values if (dtype, device) == (values.dtype, self.store.device) else values.to(device, dtype)
+        if (dtype, device) == (self.working_dtype, self.store.device) and not self.is_at_hand(dtype, device):
             return workspace.read(self.key, lambda: self.fetch(dtype, device))
         return self.fetch(dtype, device)
+
+    def is_at_hand(self, dtype: torch.dtype, device: torch.device) -> bool:
+        """Whether an optimizer's operators may work on the values where they live."""
+        return False
 
     def in_place(self, dtype: torch.dtype, device: torch.device) -> Tensor | None:
         workspace = self.store.workspace
@@ -110,7 +114,22 @@ class InBuffer(InStore):
     def key(self) -> Hashable:
         return self.buffer, self.span
 
+    def is_at_hand(self, dtype: torch.dtype, device: torch.device) -> bool:
+        return self.buffer.is_resident and (self.buffer.dtype, self.store.device) == (dtype, device)
+
+    def in_place(self, dtype: torch.dtype, device: torch.device) -> Tensor | None:
+        is_in_its_buffer = self.uses_workspace and self.store.workspace.written(self.key) is None
+        if is_in_its_buffer and dtype == self.dtype and self.is_at_hand(dtype, device):
+            return self.fetch(dtype, device)
+        return super().in_place(dtype, device)
+
+    def write(self, values: Tensor) -> bool:
+        return values is self.buffer.views.get(self.span) or super().write(values)  # A buffer that moves has new views.
+
     def fetch(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        if self.is_at_hand(dtype, device):
+            self.store.reader.wait(self.buffer)
+            return self.buffer.view(self.span)
         return self.store.reader.fetch(self.buffer, self.span, device).wait().to(dtype)
 
     def store_together(self, values: Tensor, are_agreed: bool) -> None:

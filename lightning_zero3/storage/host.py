@@ -14,12 +14,14 @@ from contextlib import suppress
 from functools import cache
 from typing import IO
 
+import psutil
 import torch
 from torch import Tensor
 
 _HUGE_PAGE_BYTES = 2 << 20
 _HEAP_LIMIT_BYTES = 31 << 20  # About where glibc stops using its heap, in which huge pages would waste memory.
 _WORTH_TRIMMING_BYTES = 1 << 20
+_LOOK_EVERY_BYTES, _MOST_GROWTH_BYTES = 16 << 20, 128 << 20
 _ALIGNMENT_BYTES = 256
 _MFD_CLOEXEC = 1
 _MAP_FAILED = ctypes.c_void_p(-1).value
@@ -115,6 +117,26 @@ def trim_heap(nbytes: int) -> None:
     """
     if nbytes >= _WORTH_TRIMMING_BYTES:
         return_freed_memory()
+
+
+class HeapTrimmer:
+    """Keeps the heap of the CPU accelerator small. Untrimmed, freed gradients made each rank's grow by a whole model.
+
+    Pages that were given back must be faulted in again, so nothing is trimmed while the process has stopped growing.
+    """
+
+    def __init__(self) -> None:
+        self._unseen_bytes = self._trimmed_rss_bytes = 0
+
+    def note_traffic(self, nbytes: int) -> None:
+        self._unseen_bytes += nbytes
+        if self._unseen_bytes > _LOOK_EVERY_BYTES:
+            self._unseen_bytes, process = 0, psutil.Process()
+            rss_bytes = process.memory_info().rss
+            self._trimmed_rss_bytes = min(self._trimmed_rss_bytes, rss_bytes)
+            if rss_bytes > self._trimmed_rss_bytes + _MOST_GROWTH_BYTES:
+                return_freed_memory()
+                self._trimmed_rss_bytes = process.memory_info().rss
 
 
 class PageToucher:

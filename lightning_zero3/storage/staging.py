@@ -70,9 +70,11 @@ def staged(
 
 def write_shards(shards: Sequence[Shard], values: Tensor, assign: Callable[..., object] | None) -> None:
     """Store `values` in one shard by a copy, or in several by `assign(values, *tiles)`, which may read the tiles."""
-    for values_tile, *tiles in tiles_of([values, *shards]):
-        if assign is None:
-            copy(tiles[0], values_tile)
-            continue
-        with staged(tiles, None, write_back=True) as nearby:
-            assign(values_tile, *nearby)
+    if assign is None:
+        copy(shards[0], values)
+    elif values.is_cuda and all(isinstance(shard, Tensor) and shard.is_cuda for shard in shards):
+        assign(values, *shards)  # A tile's kernels would end sooner than they are launched.
+    else:
+        for values_tile, *tiles in tiles_of([values, *shards]):
+            with staged(tiles, None, write_back=True) as nearby:
+                assign(values_tile, *nearby)

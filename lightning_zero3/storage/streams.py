@@ -16,14 +16,11 @@ import torch
 from torch import Tensor
 
 from lightning_zero3 import torch_private
-from lightning_zero3.storage.host import map_memory, return_freed_memory
+from lightning_zero3.storage.host import HeapTrimmer, map_memory
 from lightning_zero3.storage.staging import Shard
 from lightning_zero3.storage.tiers import HOST
 from lightning_zero3.storage.waits import Cause, Stopwatch, waiting_for
 
-# On the CPU, gradients come from glibc's heap, where small survivors keep the freed blocks from being
-# reused. Untrimmed, each rank's heap grew by a whole model.
-_TRIM_EVERY_BYTES = 16 << 20
 _OWN_MAPPING_BYTES = 2 << 20
 _STAGING_BYTES = 8 << 20
 
@@ -76,7 +73,7 @@ class Streams:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._untrimmed_bytes = 0
+        self._heap = HeapTrimmer()
         self._inward = torch.Stream(device) if device.type == "cuda" else None
         self._outward = torch.Stream(device) if device.type == "cuda" else None
 
@@ -146,10 +143,8 @@ class Streams:
                 torch.cuda.synchronize(self.device)
 
     def _note_copy(self, nbytes: int) -> None:
-        self._untrimmed_bytes += nbytes if self._inward is None else 0
-        if self._untrimmed_bytes > _TRIM_EVERY_BYTES:
-            self._untrimmed_bytes = 0
-            return_freed_memory()
+        if self._inward is None:
+            self._heap.note_traffic(nbytes)
 
     def _copy(self, stream: torch.Stream | None, target: Tensor, source: Tensor) -> Transfer:
         if stream is None:

@@ -55,6 +55,8 @@ def _handler_for(operator: Operator) -> Handler:
     if operator.is_view:
         return _view
     written = torch_private.written_names(operator)
+    if written == ["self"] and operator.namespace == "aten" and not name.startswith("_"):
+        return _write_first
     handler: Handler = partial(_write, written=written) if written else _read
     return partial(_one_at_a_time, handler=handler) if name.startswith(("_foreach_", "_fused_")) else handler
 
@@ -72,12 +74,30 @@ def _handles(*names: str) -> Callable[[Handler], Handler]:
 
 
 def _call(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], unwrap: Callable[..., Tensor]) -> Any:
-    plain = [map_views(unwrap, arg) for arg in args], {key: map_views(unwrap, arg) for key, arg in kwargs.items()}
-    return torch_private.call_from_dispatch(operator, *plain)
+    plain = [unwrap(arg) if isinstance(arg, SourceView) else map_views(unwrap, arg) for arg in args]
+    return torch_private.call_from_dispatch(operator, plain, {key: map_views(unwrap, kwargs[key]) for key in kwargs})
 
 
 def _read(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return _call(operator, args, kwargs, values_of)
+
+
+def _write_first(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """As `_write`, in a third of its time, for most of an optimizer's operators: in place, and all in one dtype."""
+    target = args[0]
+    if isinstance(target, SourceView) and all(_is_beside(arg, target.dtype) for arg in (*args[1:], *kwargs.values())):
+        source = target.zero3_source
+        if (values := source.backing.in_place(target.dtype, target.device)) is not None:
+            source.release_copies()
+            stand_in = shown_in(values, target)
+            _call(operator, args, kwargs, lambda view: stand_in if view is target else values_of(view))
+            source.write(values)
+            return target
+    return _write(operator, args, kwargs, ["self"])
+
+
+def _is_beside(operand: Any, dtype: torch.dtype) -> bool:
+    return operand.dtype == dtype if isinstance(operand, SourceView) else type(operand) is not list
 
 
 def _write(

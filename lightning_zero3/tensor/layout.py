@@ -63,7 +63,8 @@ class Layout:
 
     def piece(self, span: Span, rank: int) -> tuple[Span, Span]:
         """The part of `span` that `rank` owns: where it is in the rank's shard, and where it is in `span`."""
-        return span.relative_to(self.shard(rank)), self.shard(rank).relative_to(span)
+        shard = self.shard(rank)
+        return span.relative_to(shard), shard.relative_to(span)
 
 
 def pack(numels: Sequence[int], chunk_numel: int) -> list[range]:
