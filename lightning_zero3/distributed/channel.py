@@ -35,7 +35,8 @@ from lightning_zero3.torch_private import collectives
 T = TypeVar("T")
 Address = tuple[str, int]  # The name of a channel, and the number of a handler in it.
 
-_HEADER_BYTES = 1024  # Most messages fit, and then an exchange is one collective.
+# An exchange is one collective if each message fits its header. A request for 70 chunks takes 3.5 kB.
+_LEAST_HEADER_BYTES, _MOST_HEADER_BYTES, _ALL_HEADERS_BYTES = 1 << 10, 8 << 10, 64 << 10
 _READ_SERVER = "the serving of another rank's read"
 _WAKE_AFTER_S, _POLL_EVERY_S = 0.005, 0.1  # The read server polls more often while it is needed.
 # How long the read server leaves its rank to answer by itself, unless that has launched a collective which the reader
@@ -79,6 +80,7 @@ _shared_by_group: weakref.WeakKeyDictionary[Any, _Shared] = weakref.WeakKeyDicti
 class ControlChannel:
     def __init__(self, rank: int, size: int, group: Any, watchdog: Watchdog) -> None:
         self._rank, self._size, self._watchdog, self._group = rank, size, watchdog, group
+        self._header_bytes = max(_LEAST_HEADER_BYTES, min(_MOST_HEADER_BYTES, _ALL_HEADERS_BYTES // size))
         self._shared = _shared_by_group.setdefault(group, _Shared()) if size > 1 else _Shared()
         # Unique, and the same on every rank. Under it, the rendezvous store numbers the last exchange that was slow.
         self.name = ""
@@ -245,8 +247,8 @@ class ControlChannel:
         position = self._launches.position() if self.has_device and what != _READ_SERVER else None
         message = pickle.dumps((what, value, position))
         message = len(message).to_bytes(8, "little") + message
-        messages = self._gather_bytes(message, _HEADER_BYTES, what, self._wake_read_servers if wake else None)
-        if (longest := 8 + max(int.from_bytes(theirs[:8], "little") for theirs in messages)) > _HEADER_BYTES:
+        messages = self._gather_bytes(message, self._header_bytes, what, self._wake_read_servers if wake else None)
+        if (longest := 8 + max(int.from_bytes(theirs[:8], "little") for theirs in messages)) > self._header_bytes:
             messages = self._gather_bytes(message, longest, what, None)
         self._is_blocked = what == _READ_SERVER
         return _Messages(*zip(*(pickle.loads(theirs[8:]) for theirs in messages), strict=True))

@@ -286,7 +286,10 @@ class Accumulators:
             else:
                 spans.append(slot.span)
         with self.store.steady:
-            norms = [norm(buffer.view(span)) for buffer, spans in runs.items() for span in spans]
+            views: dict[torch.dtype, list[Tensor]] = {}
+            for buffer, spans in runs.items():
+                views.setdefault(buffer.dtype, []).extend(map(buffer.view, spans))
+            norms = [each for dtype in views for each in torch_private.norms(views[dtype], master_dtype(dtype))]
         return math.isfinite(self.own_norm(singles) + (float(torch.stack(norms).sum()) if norms else 0))
 
     def _take_norms(self, slots: Iterable[Slot]) -> None:

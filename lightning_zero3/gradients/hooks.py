@@ -15,7 +15,7 @@ from lightning_zero3.gradients.reduction import BackwardReduction, Reducer
 from lightning_zero3.shards.chunk import Chunk, Slot
 from lightning_zero3.shards.store import ShardStore
 from lightning_zero3.tensor.sharded import ShardedTensor, plain_gradient, set_plain_gradient
-from lightning_zero3.tensor.view import shown_in
+from lightning_zero3.tensor.view import flat_in_order_of, shown_in
 
 T = TypeVar("T")
 
@@ -162,9 +162,11 @@ class GradientHooks:
                     if gradient.is_sparse or gradient.requires_grad:
                         self.receive(owner)
                     else:
-                        gradients[owner.slot] = owner.take_gradient()
+                        set_plain_gradient(owner.parameter, None)
+                        is_flat = gradient.stride() == (1,)  # As biases and norms are, which is most parameters.
+                        gradients[owner.slot] = gradient if is_flat else flat_in_order_of(owner.parameter, gradient)
             if gradients:
-                self.accumulators.add_together(chunk, gradients)  # type: ignore[arg-type]
+                self.accumulators.add_together(chunk, gradients)
 
     def _begin_reduction(self, candidates: Sequence[GradientOwner], syncs: bool) -> None:
         assert self._reducer is not None

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_zero3.tensor.resident import sharded_form
 from lightning_zero3.tensor.sharded import ShardedTensor, become
 
 _ADDED_KEY = re.compile(
@@ -57,6 +58,13 @@ def scales_of(layer: nn.Module | None, parameter: Any) -> Iterator[tuple[str, Te
             yield from (("nested_absmax", state.state2.absmax), ("offset", state.offset))
     elif held := _holders(layer, parameter, "SCB"):
         yield "SCB", held[0].SCB
+
+
+def parts_of_4_bits(module: nn.Module) -> Iterator[Tensor]:
+    """Yield a module's 4-bit parameters and their scales. An 8-bit layer reads its bytes by their second name."""
+    for parameter in filter(has_4_bits, module.parameters()):
+        yield parameter
+        yield from (scale for _, scale in scales_of(None, parameter))
 
 
 def weight_of_key(key: str) -> str | None:
@@ -113,7 +121,7 @@ def _accept_sharded_data(library_class: Any) -> None:
 
     @wraps(make)
     def new(cls: type, data: Tensor | None = None, *args: Any, **kwargs: Any) -> Tensor:
-        if not isinstance(data, ShardedTensor):
+        if not isinstance(data := None if data is None else sharded_form(data), ShardedTensor):
             return make(cls, data, *args, **kwargs)
         if not kwargs.get("bnb_quantized", data.dtype == torch.int8):  # It is about to be quantized in place.
             return make(cls, data.clone(), *args, **kwargs)

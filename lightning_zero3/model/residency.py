@@ -14,6 +14,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
+from lightning_zero3.model import bnb
 from lightning_zero3.model.parameter import BoundParameter
 from lightning_zero3.shards.chunk import Chunk
 from lightning_zero3.shards.flat_buffer import FlatBuffer
@@ -41,9 +42,11 @@ class Residency:
         # cuDNN points a recurrent layer's weights at a buffer of its own, from C++.
         recurrent = (part for part in self._module.modules() if isinstance(part, nn.RNNBase))
         repointed = {id(weight) for part in recurrent for weight in part.parameters() if weight.is_cuda}
+        packed = set(map(id, bnb.parts_of_4_bits(self._module)))
         earlier, self._members, self._settled_for = self._members, {}, None
         for item in bound:
-            if item.parameter.zero3_plain_class is nn.Parameter and id(item.parameter) not in repointed:
+            is_ordinary = item.parameter.zero3_plain_class is nn.Parameter and id(item.parameter) not in repointed
+            if is_ordinary or id(item.parameter) in packed:
                 self._members.setdefault(item.slot.chunk.weight, []).append(item)
         for buffer in earlier.keys() - self._members.keys():
             buffer.is_exposed, buffer.version = False, object()

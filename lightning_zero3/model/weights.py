@@ -23,7 +23,8 @@ def named_weights(module: nn.Module, remove_duplicate: bool = True) -> dict[str,
         if not has_own_ways(parameter):
             weights[name] = parameter
             continue
-        for suffix, part in weights_of(layer_of(module, name), parameter).items():
+        layer = None if bnb.has_4_bits(parameter) else layer_of(module, name)  # This runs before every batch.
+        for suffix, part in weights_of(layer, parameter).items():
             if id(part) not in seen or not remove_duplicate:
                 weights[name + suffix] = part
             seen.add(id(part))

@@ -3,7 +3,6 @@
 import hashlib
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 
@@ -26,13 +25,9 @@ from lightning_zero3.storage.tiers import Tier
 from lightning_zero3.tensor.layout import Span, only_padding_between
 
 Order = dict[int, int]  # The position of each chunk's index.
+Member = tuple[int, BoundParameter]  # With the number of its group.
 
 _HEAD_START_CHUNKS = 3  # They keep the CPU busy while the device's updates are launched.
-
-
-class Member(NamedTuple):
-    group: int
-    bound: BoundParameter
 
 
 class FusedStep:
@@ -61,13 +56,13 @@ class FusedStep:
     def missing_itemsizes(self) -> dict[Chunk, int]:
         """Return the bytes an element of the state for which trainable parameters' chunks have no buffer yet."""
         groups = self._groups()
-        trainable = (member for member in self._members(groups) if member.bound.parameter.requires_grad)
+        trainable = ((number, bound) for number, bound in self._members(groups) if bound.parameter.requires_grad)
         return self._missing(groups, trainable)
 
     def step(self) -> list[Slot]:
         """Start the update of every member that has a gradient, and return those. Collective."""
         sums, groups = self._accumulators.sums, self._groups()
-        members = [member for member in self._members(groups) if member.bound.slot in sums]
+        members = [(number, bound) for number, bound in self._members(groups) if bound.slot in sums]
         slots = [bound.slot for _, bound in members]
         # `GradScaler` leaves these two to an optimizer that was built with `fused=True`.
         if float(getattr(self.optimizer, "found_inf", 0)):
@@ -84,9 +79,9 @@ class FusedStep:
         with self._planner.step(promises := self._promises(groups, members)):
             if promises:
                 self._state.list_in_order((bound, groups[number].hyperparameters.keys) for number, bound in members)
-            rules = [(groups[number].hyperparameters, bound) for number, bound in members]
-            if matrices := [(rule, bound) for rule, bound in rules if isinstance(rule, Muon)]:  # Then all are.
-                self._muon.run(matrices)
+            rules = {number: group.hyperparameters for number, group in groups.items()}
+            if muons := {number: rule for number, rule in rules.items() if isinstance(rule, Muon)}:  # Then all are.
+                self._muon.run([(muons[number], bound) for number, bound in members])
             else:
                 self._submit_updates(groups, members, position, late, makes_buffers=bool(promises))
         # Backward through a graph from before the step must fail, as it does in torch.
@@ -106,8 +101,8 @@ class FusedStep:
         self, groups: dict[int, Group], members: Sequence[Member], position: Order, late: Order, makes_buffers: bool
     ) -> None:
         by_chunk: dict[Chunk, list[Member]] = {}
-        for member in sorted(members, key=lambda member: member.bound.slot.span):
-            by_chunk.setdefault(member.bound.slot.chunk, []).append(member)
+        for number, bound in sorted(members, key=lambda member: member[1].slot.span):
+            by_chunk.setdefault(bound.slot.chunk, []).append((number, bound))
         grouped = [(groups[number], bound) for number, bound in members]
         own_rules = with_trust(self._accumulators, self._routes.kernels, self._state, grouped)
         try:
@@ -138,7 +133,7 @@ class FusedStep:
     def _members(self, groups: Iterable[int]) -> Iterator[Member]:
         for number in groups:
             bound = bindings_of(self.optimizer.param_groups[number]["params"])
-            yield from (Member(number, item) for item in bound if item.slot.chunk.dtype.is_floating_point)
+            yield from [(number, item) for item in bound if item.slot.chunk.dtype.is_floating_point]
 
     def _missing(self, groups: dict[int, Group], members: Iterable[Member]) -> dict[Chunk, int]:
         missing: dict[Chunk, set[str]] = {}

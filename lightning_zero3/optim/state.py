@@ -15,7 +15,7 @@ from lightning_zero3.model.parameter import BoundParameter
 from lightning_zero3.ops.master import master_dtype
 from lightning_zero3.ops.rules import SQUARES
 from lightning_zero3.shards.backings import InBuffer, InCompactBuffer
-from lightning_zero3.shards.chunk import Chunk, Slot
+from lightning_zero3.shards.chunk import Chunk
 from lightning_zero3.shards.flat_buffer import FlatBuffer
 from lightning_zero3.storage.tiers import Role
 from lightning_zero3.tensor.layout import Span
@@ -31,7 +31,7 @@ class FusedState:
         """`dtype` is that of compact state, or None for the masters'."""
         self._optimizer, self._counts_steps, self.compact_dtype = optimizer, counts_steps, dtype
         self._buffers: weakref.WeakKeyDictionary[Chunk, dict[str, FlatBuffer]] = weakref.WeakKeyDictionary()
-        self._sources: weakref.WeakKeyDictionary[Slot, dict[str, weakref.ref[Source]]] = weakref.WeakKeyDictionary()
+        self._sources: dict[int, dict[str, weakref.ref[Source]]] = {}  # By the slot's number.
 
     def buffers(self, chunk: Chunk) -> dict[str, FlatBuffer]:
         return self._buffers.get(chunk, {})
@@ -65,7 +65,7 @@ class FusedState:
         states = self._optimizer.state
         for bound, keys in members:
             state = states[bound.parameter] if any(keys) or self._counts_steps else {}
-            count, sources = self._next_count(state, keys), self._sources.get(bound.slot, {})
+            count, sources = self._next_count(state, keys), self._sources.get(bound.slot.number, {})
             for key in keys:
                 if key and (key not in sources or getattr(state.get(key), "zero3_source", self) is not sources[key]()):
                     self._own(bound, state, key)
@@ -96,7 +96,7 @@ class FusedState:
     def _own(self, bound: BoundParameter, state: dict[str, Any], key: str) -> None:
         """Make `state[key]` a tensor over our buffer, with the values that it has or should start with."""
         slot, chunk = bound.slot, bound.slot.chunk
-        sources, value = self._sources.setdefault(slot, {}), state.get(key)
+        sources, value = self._sources.setdefault(slot.number, {}), state.get(key)
         earlier = sources[key]() if key in sources else None
         if earlier is not None and value is not None and shows_source(value, earlier, bound.parameter):
             return

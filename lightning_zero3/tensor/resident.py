@@ -6,6 +6,7 @@ parameter, or would keep its memory, goes by the sharded form, so that it does t
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -34,9 +35,9 @@ _IN_PLACE = {name for name in dir(Tensor) if name.endswith("_") and not name.sta
 _BY_THE_SHARDED_FORM = {*_IN_PLACE, *(f"__{name}__" for name in (*_ASSIGNMENTS, "reduce_ex", "deepcopy"))}
 
 
-def _with_sharded_methods(cls: type["ResidentParameter"]) -> type["ResidentParameter"]:
+def _with_sharded_methods(cls: type["Resident"]) -> type["Resident"]:
     def method_for(name: str) -> Callable[..., Any]:
-        def method(self: "ResidentParameter", *args: Any, **kwargs: Any) -> Any:
+        def method(self: "Resident", *args: Any, **kwargs: Any) -> Any:
             with self.zero3_contents.hidden():
                 return getattr(self, name)(*args, **kwargs)
 
@@ -49,7 +50,8 @@ def _with_sharded_methods(cls: type["ResidentParameter"]) -> type["ResidentParam
 
 @compiler.never_compiled
 @_with_sharded_methods
-class ResidentParameter(Bindable, nn.Parameter):
+class Resident(Bindable):
+    __torch_function__ = torch_private.no_torch_function
     zero3_contents: "PlainContents"
 
     @property
@@ -84,12 +86,29 @@ class ResidentParameter(Bindable, nn.Parameter):
         return self.data
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return repr(nn.Parameter(super().detach(), self.requires_grad))
+        with self.zero3_contents.hidden():
+            return repr(self)
+
+
+class ResidentParameter(Resident, nn.Parameter):
+    pass
+
+
+@cache
+def _resident_class(plain_class: type[Tensor]) -> type[Resident]:
+    if plain_class in (Tensor, nn.Parameter):
+        return Resident if plain_class is Tensor else ResidentParameter
+
+    def to(self: Resident, *args: Any, **kwargs: Any) -> Tensor:
+        self.zero3_contents.hide_all()  # Its class makes a new parameter on the same memory, even with nothing to move.
+        return self.to(*args, **kwargs)
+
+    return type(plain_class.__name__, (Resident, plain_class), {"to": to})
 
 
 def sharded_form(tensor: Tensor) -> Tensor:
     """Return a sharded alias of a resident parameter, and any other tensor as it is."""
-    if not isinstance(tensor, ResidentParameter):
+    if not isinstance(tensor, Resident):
         return tensor
     with torch.inference_mode(False):
         return wrap(tensor.zero3_source, tensor, tensor.device)
@@ -105,6 +124,7 @@ class PlainContents:
     def __init__(self, parameter: ShardedTensor, memory: Tensor, hide_all: Callable[[], None]) -> None:
         """`memory` is flat. `hide_all` makes all the run's parameters sharded for the rest of the batch."""
         self.parameter, self.hide_all, self._depth = parameter, hide_all, 1
+        self._sharded_class, self._resident_class = type(parameter), _resident_class(parameter.zero3_plain_class)
         self._aside: Tensor = self._tensor_on(memory)  # The plain contents, while hidden.
         self.address = self._aside.data_ptr()
         vars(parameter)["zero3_contents"] = self
@@ -127,7 +147,7 @@ class PlainContents:
         self._depth += 1
         if self._depth == 1:
             self._aside = self._swap_in(sharded_form(self.parameter))
-            self._aside.__class__ = nn.Parameter
+            self.parameter.__class__, self._aside.__class__ = self._sharded_class, nn.Parameter
 
     @contextmanager
     def hidden(self) -> Iterator[None]:
@@ -159,7 +179,7 @@ class PlainContents:
         parameter, plain = self.parameter, self._aside
         if _geometry(parameter) != _geometry(plain):  # By `t_` or the like.
             torch_private.set_data(plain, plain.detach().as_strided(*_geometry(parameter)))
-        plain.__class__ = ResidentParameter
+        plain.__class__ = self._resident_class
         vars(self._swap_in(plain))["zero3_source"] = parameter.zero3_source
         del self._aside
 

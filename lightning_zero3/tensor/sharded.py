@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from copy import deepcopy
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, Protocol
 
 import torch
@@ -56,7 +56,11 @@ class Bindable(Tensor):
 
     zero3_source: Source
     zero3_binding: Binding | None = None
-    zero3_plain_class: type[Tensor] = Tensor  # What it was before it was sharded.
+
+    @cached_property
+    def zero3_plain_class(self) -> type[Tensor]:
+        """What it was before it was sharded. This default is for what never was, such as `nn.Parameter(p.data)`."""
+        return nn.Parameter if isinstance(self, nn.Parameter) else Tensor
 
     @property
     def grad(self) -> Tensor | None:

@@ -70,6 +70,25 @@ def test_no_python_of_ours_runs_in_training_validation_or_a_hook(ranks, precisio
     assert first > 0 and later == [0] * 15
 
 
+def _classes_of_a_parameter_made_from_a_sharded_one():
+    class Recasts(Program):
+        """As PEFT does to its adapters."""
+
+        def configure_model(self):
+            self.net = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(4)))
+            self.net[0].weight = nn.Parameter(self.net[0].weight.data.to(torch.float32))
+
+        def on_train_end(self):
+            self.last_class = type(self.net[0].weight)
+
+    make_trainer(ON_DEVICE | {"chunk_size": 64}, max_steps=3).fit(model := Recasts())
+    return model.last_class, type(model.net[0].weight)
+
+
+def test_a_parameter_made_from_a_sharded_one_is_like_any_other(ranks):
+    assert ranks(1).run(_classes_of_a_parameter_made_from_a_sharded_one) == [(ResidentParameter, nn.Parameter)]
+
+
 class Later(Program):
     """Does something once the weights have been resident for a while."""
 

@@ -2,12 +2,15 @@
 
 import copy
 from functools import partial
+from unittest.mock import patch
 
 import lightning as L
 import pytest
 import torch
 from torch import nn
 
+from lightning_zero3.tensor import sharded
+from lightning_zero3.tensor.dispatch import dispatch
 from lightning_zero3.tensor.sharded import ShardedTensor
 from tests.support.oracle import (
     CROWDED,
@@ -57,6 +60,7 @@ class UsedInEveryWay(QLoRA):
     ("kind", "size", "options"),
     [
         ("nf4", 1, {}),
+        ("nf4", 1, ON_DEVICE),
         ("nf4", 3, STARVED),
         ("fp4", 2, ON_DISK),
         ("int8", 1, ON_DEVICE),
@@ -67,8 +71,33 @@ def test_what_transformers_quantizes_trains_generates_saves_and_merges(ranks, ba
     assert_matches_ddp(ranks(size), partial(UsedInEveryWay.main, base, kind), options, tolerance=1e-4, **SHORT)
 
 
-def fit_qlora(folder, kind, trainer):
-    trainer().fit(QLoRA(folder, kind))
+class CountsItsDispatches(QLoRA):
+    """It also does to a resident base what programs do to an ordinary one."""
+
+    def training_step(self, inputs, index):
+        operators = []  # A mock would keep its arguments, and weights that something refers to stay sharded.
+        with patch.object(sharded, "dispatch", lambda *args: operators.append(args[0]) or dispatch(*args)):
+            loss = self.error(inputs)
+        assert index == 0 or not operators, operators
+        return loss
+
+    def on_train_batch_end(self, *_):
+        if self.global_step != 2:
+            return
+        weight = self.net.get_base_model().model.layers[0].mlp.up_proj.weight
+        see("class", (type(weight).__name__, isinstance(weight.quant_state.absmax, nn.Parameter)))
+        see("copy", copy.deepcopy(weight).quant_state.absmax)
+        weight.quant_state.absmax.mul_(1.25)
+        self.to(self.device)
+
+
+def test_a_4_bit_base_that_stays_on_the_device_runs_no_python_of_ours(ranks, base):
+    main = partial(fit_qlora, base, "fp4", program=CountsItsDispatches)
+    assert_matches_ddp(ranks(1), main, ON_DEVICE, tolerance=1e-4, **SHORT)
+
+
+def fit_qlora(folder, kind, trainer, program=QLoRA):
+    trainer().fit(program(folder, kind))
 
 
 def test_autocast_leaves_bytes_alone_that_are_stored_as_floats(ranks, base):
@@ -141,7 +170,7 @@ def without_the_final_weights(program, trainer):
 @pytest.mark.parametrize("program", [PackedAsMade, PackedByTheMove, EightBitsByTheMove, ValidatedFirst])
 def test_layers_that_the_program_quantizes(ranks, program, size):
     main = partial(without_the_final_weights, program)
-    assert_matches_ddp(ranks(size), main, {}, STARVED, ON_DISK, tolerance=1e-4, **SHORT)
+    assert_matches_ddp(ranks(size), main, {}, STARVED, ON_DISK, ON_DEVICE, tolerance=1e-4, **SHORT)
 
 
 def fit_torchao(config_name, trainer):
