@@ -68,7 +68,7 @@ class Plan:
 
 def plan(checkpoint: Mapping[str, Any], dtype: torch.dtype | None, prefix: str, key: str | None = None) -> Plan:
     """Choose the tensors to write. Of tied names only the first is kept, since transformers expects the embedding's."""
-    key = _chosen_key(checkpoint, key)
+    key = chosen_key(checkpoint, key)
     tensors = {name: value for name, value in checkpoint[key].items() if isinstance(value, Tensor)}
     prefix = prefix and prefix.removesuffix(".") + "."
     new_names, masters = _renamed(list(tensors), prefix), _masters_under(key, checkpoint)
@@ -114,7 +114,7 @@ def read(entry: Entry) -> Tensor:
     return values.view(entry.tensor.shape)
 
 
-def _chosen_key(checkpoint: Mapping[str, Any], key: str | None) -> str:
+def chosen_key(checkpoint: Mapping[str, Any], key: str | None) -> str:
     """Return the checkpoint's key that holds the weights. Under Fabric the user names it, so it is searched for."""
     keys = [name for name, entry in checkpoint.items() if _holds_weights(entry)]
     if key is None and isinstance(checkpoint.get("state_dict"), Mapping):
@@ -135,7 +135,7 @@ def _holds_weights(entry: object) -> bool:
 def _masters_under(key: str, checkpoint: Mapping[str, Any]) -> Mapping[str, Tensor]:
     """Return the fp32 masters of the weights under `key`. Averaged weights have none."""
     if "pytorch-lightning_version" not in checkpoint:  # Fabric's.
-        return extension.masters_under(checkpoint, key)
+        return extension.part_under(checkpoint, "masters", key)
     trained = extension.UNAVERAGED if extension.UNAVERAGED in checkpoint else "state_dict"
     return extension.part(checkpoint, "masters") if key == trained else {}
 

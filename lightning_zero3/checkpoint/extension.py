@@ -6,7 +6,7 @@ from typing import Any
 KEY = "lightning_zero3"
 # Where `WeightAveraging` moves the weights that are being trained, to put its average in "state_dict".
 UNAVERAGED = "current_model_state"
-_FIRST_VERSION_WITH = {"masters": 1, "frozen": 2, "shards": 2, "rate": 2}
+_FIRST_VERSION_WITH = {"masters": 1, "frozen": 2, "shards": 2, "rate": 2, "configs": 1}
 VERSION = max(_FIRST_VERSION_WITH.values())
 
 
@@ -22,10 +22,12 @@ def part(checkpoint: Mapping[str, Any], name: str) -> Any:
     return checkpoint.get(KEY, {}).get(name, {})
 
 
-def masters_under(checkpoint: Mapping[str, Any], key: str) -> dict[str, Any]:
-    """Return the masters of the module that a Fabric program saved as `key`, by their names in that module."""
-    masters = part(checkpoint, "masters")
-    return {name.removeprefix(f"{key}."): master for name, master in masters.items() if name.startswith(f"{key}.")}
+def part_under(checkpoint: Mapping[str, Any], name: str, key: str) -> dict[str, Any]:
+    """Return a part's entries for the module that was saved as `key`, by their names in that module."""
+    entries = part(checkpoint, name)
+    if "pytorch-lightning_version" in checkpoint:  # A Trainer's has one module. Fabric's names start with their key.
+        return entries
+    return {each.removeprefix(f"{key}."): entries[each] for each in entries if each.startswith(f"{key}.")}
 
 
 def check_version(checkpoint: Mapping[str, Any], path: object) -> None:

@@ -60,12 +60,12 @@ def leave_out(
     """
     weights, notes = copy(checkpoint.get("state_dict", {})), {}
     for name, parameter in module.named_parameters(remove_duplicate=False):
-        if parameter.requires_grad or name in trained or name not in weights:
+        if parameter.requires_grad or name in trained or (key := _key_of(name)) in trained or key not in weights:
             continue
         parts = {name + suffix: part for suffix, part in weights_of(layer_of(module, name), parameter).items()}
-        if parts and all(key in at_first and at_first[key].are_in(part) for key, part in parts.items()):
-            notes[name] = _note(layer_of(module, name), parameter)
-            del weights[name]
+        if parts and all(each in at_first and at_first[each].are_in(part) for each, part in parts.items()):
+            notes[key] = _note(layer_of(module, name), parameter)
+            del weights[key]
     for key in [key for key in weights if "packed" in notes.get(bnb.weight_of_key(key) or "", ())]:
         del weights[key]
     if not notes:
@@ -78,7 +78,7 @@ def leave_out(
         )
         return checkpoint
     if masters := extension.part(checkpoint, "masters"):
-        kept = {name: master for name, master in masters.items() if name not in notes}
+        kept = {name: master for name, master in masters.items() if _key_of(name) not in notes}
         checkpoint = checkpoint | {extension.KEY: checkpoint[extension.KEY] | {"masters": kept}}
     return extension.adding(checkpoint | {"state_dict": weights}, "frozen", notes)
 
@@ -91,12 +91,9 @@ def left_out_of(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
 
 def differing(module: nn.Module, notes: Mapping[str, Any]) -> list[str]:
     """Return the names of the noted weights that the module lacks, or has with other values. Collective."""
-    parameters = dict(module.named_parameters(remove_duplicate=False))
-    return [
-        name
-        for name, note in notes.items()
-        if name not in parameters or not _is_as_noted(layer_of(module, name), parameters[name], note)
-    ]
+    named = module.named_parameters(remove_duplicate=False)
+    found = {_key_of(name): (layer_of(module, name), parameter) for name, parameter in named}
+    return [key for key, note in notes.items() if key not in found or not _is_as_noted(*found[key], note)]
 
 
 def report(names: Collection[str], strict: bool, path: object) -> None:
@@ -117,10 +114,15 @@ def excusing(module: nn.Module, names: Collection[str]) -> Iterator[None]:
     """Within the block, a strict `load_state_dict` does not report `names` as missing."""
 
     def excuse(_: nn.Module, keys: Any) -> None:
-        keys.missing_keys[:] = [name for name in keys.missing_keys if name not in names]
+        keys.missing_keys[:] = [name for name in keys.missing_keys if _key_of(name) not in names]
 
     with module.register_load_state_dict_post_hook(excuse):
         yield
+
+
+def _key_of(name: str) -> str:
+    """Return a parameter's key in `state_dict`, where torch's wrapper for activation checkpointing hides itself."""
+    return name.replace("_checkpoint_wrapped_module.", "")
 
 
 def _note(layer: nn.Module, parameter: Tensor) -> dict[str, Any]:

@@ -101,7 +101,7 @@ def _optimizer_problems(optimizer: Optimizer, saved: Any, names: Mapping[int, st
     sizes = [[len(group["params"]) for group in groups] for groups in (saved["param_groups"], optimizer.param_groups)]
     if sizes[0] != sizes[1]:
         yield f"its parameter groups have the sizes {sizes[0]}, and the optimizer's {sizes[1]}"
-    recipe, is_torchs = recipe_for(optimizer), type(optimizer).__module__.startswith("torch.optim.")
+    recipe, is_torchs = recipe_for(optimizer), f"{type(optimizer).__module__}.".startswith("torch.optim.")
     if not (recipe or is_torchs):
         return
     for group, own in zip(saved["param_groups"], optimizer.param_groups, strict=True):

@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--config",
         action="append",
         metavar="SOURCE",
-        help="config.json or adapter_config.json, a folder with either, or a Hugging Face name; may be repeated",
+        help="a config's file, its folder or a Hugging Face name; may be repeated (default: what the checkpoint has)",
     )
     add("--merge-lora", action="store_true", help="write a whole model with the adapter merged in")
     add("--base-model", metavar="SOURCE", help="has the frozen weights (default: what the adapter's config names)")

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_zero3.checkpoint import extension, masters, matching
+from lightning_zero3.checkpoint import extension, masters, matching, pretrained
 from lightning_zero3.checkpoint.agreement import Exchange, failing_together
 from lightning_zero3.checkpoint.nesting import map_tensors
 from lightning_zero3.checkpoint.pages import MappedPages
@@ -34,6 +34,14 @@ def with_masters(checkpoint: dict[str, Any], state: Mapping[str, Any]) -> dict[s
     return extension.adding(checkpoint, "masters", saved)
 
 
+def with_configs(checkpoint: dict[str, Any], state: Mapping[str, Any]) -> dict[str, Any]:
+    records: dict[str, pretrained.Record] = {}
+    for key, value in state.items():
+        if isinstance(value, nn.Module):
+            records |= pretrained.records_of(unwrapped(value), f"{key}.")
+    return extension.adding(checkpoint, "configs", records)
+
+
 def restore(
     targets: Mapping[str, nn.Module | Optimizer],
     checkpoint: dict[str, Any],
@@ -53,7 +61,7 @@ def restore(
     for key, module in modules.items():
         with pages:
             module.load_state_dict(checkpoint.pop(key), strict=strict)
-        own = extension.masters_under(checkpoint, key)
+        own = extension.part_under(checkpoint, "masters", key)
         if own and optimizers and not bindings_of(module.parameters()):
             warnings.warn(
                 f"The fp32 masters of {key!r} are lost. Call `fabric.load` after `fabric.setup`.", stacklevel=1

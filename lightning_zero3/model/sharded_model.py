@@ -58,7 +58,7 @@ class ShardedModel:
         parameters = {
             name: weight
             for name, weight in named_weights(self.module).items()
-            if not local or not {name, name.rpartition(".")[0]}.intersection(local)
+            if not local or not (name in local or (is_quantized_part(weight) and name.rpartition(".")[0] in local))
         }
         check_untied(parameters)
         self._release_all_but(parameters.values())

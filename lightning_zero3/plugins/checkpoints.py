@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import ParallelStrategy
 
-from lightning_zero3.checkpoint import extension, frozen, masters, matching, scales
+from lightning_zero3.checkpoint import extension, frozen, masters, matching, pretrained, scales
 from lightning_zero3.checkpoint.agreement import failing_together
 from lightning_zero3.checkpoint.pages import MappedPages
 from lightning_zero3.compat.checkpoint import assembly, folder, naming
@@ -42,6 +42,8 @@ class Checkpoints:
     def save(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any) -> None:
         if "optimizer_states" in checkpoint:  # Masters are training state.
             checkpoint = extension.adding(checkpoint, "masters", dict(self._engine.masters()))
+        if "state_dict" in checkpoint:
+            checkpoint = extension.adding(checkpoint, "configs", pretrained.records_of(self._module))
         if self._excludes_frozen:
             checkpoint = frozen.leave_out(checkpoint, self._module, self._trained, self._first_values)
         self.files.save(checkpoint, path, storage_options)

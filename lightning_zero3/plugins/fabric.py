@@ -218,8 +218,9 @@ class Zero3FabricStrategy(DDPStrategy):
         filter: dict[str, Callable[[str, Any], bool]] | None = None,
     ) -> None:
         checkpoint = self._convert_stateful_objects_in_state(state, filter or {})
+        checkpoint = fabric_state.with_configs(fabric_state.with_masters(checkpoint, state), state)
         with self._files.in_the_foreground():  # Nothing tells us when a Fabric program ends.
-            self._files.save(fabric_state.with_masters(checkpoint, state), path, storage_options)
+            self._files.save(checkpoint, path, storage_options)
 
     @override
     def load_checkpoint(

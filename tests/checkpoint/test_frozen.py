@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from lightning.pytorch.callbacks import EMAWeightAveraging, OnExceptionCheckpoint
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from lightning_zero3 import Zero3Strategy
 from lightning_zero3.checkpoint import reading
@@ -53,6 +54,24 @@ def test_lora_saves_its_adapters_alone_and_resumes(ranks, tmp_path):
     names = list(torch.load(path, weights_only=True)["state_dict"])
     assert len(names) == 8 and all("lora_" in name for name in names)
     assert_same(final(run(partial(adapt, None, None), DDP)), final(run(partial(adapt, None, path), CROWDED)))
+
+
+class Wrapped(Program):
+    def extend(self):
+        self.net[0] = checkpoint_wrapper(self.net[0].requires_grad_(False))
+
+
+def _keys_after_resuming(path):
+    torch.manual_seed(0)
+    (trainer := make_trainer(EXCLUDING, max_steps=1)).fit(Wrapped())
+    trainer.save_checkpoint(path)
+    torch.manual_seed(0)
+    (trainer := make_trainer(EXCLUDING, max_steps=2)).fit(Wrapped(), ckpt_path=path)
+    return list(torch.load(path)["state_dict"]), trainer.global_step
+
+
+def test_a_layer_in_torchs_checkpoint_wrapper_is_left_out_too(ranks, tmp_path):
+    assert ranks(1).run(_keys_after_resuming, tmp_path / "a.ckpt") == [(["net.2.weight", "net.2.bias"], 2)]
 
 
 class FreezesLater(Resumable):

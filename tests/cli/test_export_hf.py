@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 
 import peft
@@ -13,6 +14,7 @@ import torch
 import transformers
 
 from lightning_zero3.cli import main
+from tests.support import fabric
 from tests.support.files import room_for
 from tests.support.hugging_face import ARCHITECTURES, SMALL, TEXT, VOCABULARY, text
 from tests.support.oracle import CROWDED, Program, assert_equal, make_trainer
@@ -120,8 +122,6 @@ def train(folder, lora, options, precision):
     trainer = make_trainer(CROWDED | options, max_steps=3, limit_val_batches=0, precision=precision)
     trainer.fit(program := FineTune(folder / "base", lora))
     trainer.save_checkpoint(folder / "a.ckpt")
-    if trainer.is_global_zero:
-        save_configs(folder, program.net)
     return program.net.eval()(input_ids=TOKENS).logits.detach()
 
 
@@ -134,20 +134,56 @@ def train(folder, lora, options, precision):
 def test_a_trained_model_gives_its_logits(ranks, tmp_path, capsys, name, lora, options):
     (base := built(name)).save_pretrained(tmp_path / "base", max_shard_size="20KB")
     wanted = ranks(2).run(train, tmp_path, lora, options, "32-true")[0]
-    models = [loaded(exported(tmp_path, *["--merge-lora"] * lora))]
+    assert status_of(tmp_path, *["--merge-lora"] * lora) == 0
+    models = [loaded(tmp_path / "out")]
     if lora:
-        (tmp_path / "config.json").unlink()  # The base has it.
-        models.append(peft.AutoPeftModelForCausalLM.from_pretrained(exported(tmp_path, output="adapter")))
+        assert status_of(tmp_path, output="adapter") == 0
+        models.append(peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter"))
     assert (base.eval()(TOKENS).logits - wanted).abs().max() > 1e-3 and "warning" not in capsys.readouterr().err
     for model in models:
         torch.testing.assert_close(model(input_ids=TOKENS).logits, wanted, rtol=0, atol=1e-5)
 
 
+class Distilling(Program):
+    def extend(self):
+        self.net, self.teacher = built(LLAMA), built(NEOX).requires_grad_(False)
+        self.net.resize_token_embeddings(VOCABULARY + 3, mean_resizing=False)
+        self.net.generation_config.eos_token_id = [1, 2]
+        self.teacher.config.callback = print  # JSON cannot hold it.
+
+    error = FineTune.error
+
+
+def _distil(folder):
+    (trainer := make_trainer({}, max_steps=1, limit_val_batches=0)).fit(Distilling())
+    trainer.save_checkpoint(folder / "a.ckpt")
+
+
+def test_a_checkpoint_has_each_models_configs_as_they_were_edited(ranks, tmp_path, capsys):
+    ranks(1).run(_distil, tmp_path)
+    assert torch.load(tmp_path / "a.ckpt", weights_only=True)["lightning_zero3"]["version"] == 1
+    assert status_of(tmp_path) == 1 and '"net", "teacher". Choose one' in capsys.readouterr().err
+    assert status_of(tmp_path, "--strip-prefix", "teacher") == 1 and "Give --config" in capsys.readouterr().err
+    assert status_of(tmp_path, "--strip-prefix", "net") == 0
+    model = loaded(tmp_path / "out")
+    assert (model.config.vocab_size, model.generation_config.eos_token_id) == (VOCABULARY + 3, [1, 2])
+
+
+def _save_with_fabric(path, launch, _):
+    (fabric := launch()).save(path, {"student": fabric.setup(built(NEOX))})
+
+
+def test_so_has_one_of_fabrics(ranks, tmp_path):
+    ranks(1).run(fabric.observe, partial(_save_with_fabric, tmp_path / "a.ckpt"), {})
+    assert status_of(tmp_path) == 0 and type(loaded(tmp_path / "out")).__name__ == NEOX
+
+
 def test_a_base_is_rounded_as_the_run_rounded_it(ranks, tmp_path):
     (base := built(LLAMA)).save_pretrained(tmp_path / "base")
     ranks(1).run(train, tmp_path, True, {"exclude_frozen_parameters": True}, "bf16-true")
-    assert loaded(exported(tmp_path, "--merge-lora")).dtype == torch.bfloat16
-    merged = loaded(exported(tmp_path, "--merge-lora", "--dtype", "fp32")).model.layers[1].mlp.up_proj.weight
+    assert status_of(tmp_path, "--merge-lora") == 0 and loaded(tmp_path / "out").dtype == torch.bfloat16
+    assert status_of(tmp_path, "--merge-lora", "--dtype", "fp32") == 0
+    merged = loaded(tmp_path / "out").model.layers[1].mlp.up_proj.weight
     masters = torch.load(tmp_path / "a.ckpt")["lightning_zero3"]["masters"]
     a, b = (masters[f"net.base_model.model.model.layers.1.mlp.up_proj.lora_{x}.default.weight"] for x in "AB")
     wanted = base.model.layers[1].mlp.up_proj.weight.bfloat16().double() + 5 / 2 * b.double() @ a.double()
@@ -326,7 +362,8 @@ def test_a_config_that_does_not_fit_is_refused(tmp_path, capsys, lora, file, cha
 def test_a_failure_says_why_and_leaves_the_old_folder(ranks, tmp_path, capsys):
     built(LLAMA).save_pretrained(base := tmp_path / "base")
     ranks(1).run(train, tmp_path, True, {"exclude_frozen_parameters": True}, "32-true")
-    out = exported(tmp_path, "--merge-lora")
+    assert status_of(tmp_path, "--merge-lora") == 0
+    out = tmp_path / "out"
     before = {path: path.read_bytes() for path in out.iterdir()}
     built(LLAMA).save_pretrained(tmp_path / "other")
     built(LLAMA, num_hidden_layers=1).save_pretrained(tmp_path / "shallow")
@@ -343,7 +380,7 @@ def test_a_failure_says_why_and_leaves_the_old_folder(ranks, tmp_path, capsys):
         ([], None, "cannot share a folder"),
     ]:
         with room_for(room):
-            assert status_of(tmp_path, "--config", tmp_path, *flags) == 1
+            assert status_of(tmp_path, *flags) == 1
         assert cause in capsys.readouterr().err and {path: path.read_bytes() for path in out.iterdir()} == before
     exported(tmp_path, "--base-model", tmp_path / "other", output="adapter")
     assert "may not suit its base" in capsys.readouterr().err

@@ -215,7 +215,7 @@ class ExpertsByRank(Program):
 
 @model
 class IgnoredByDdp(Program):
-    _ddp_params_and_buffers_to_ignore = ("net.2.bias",)
+    _ddp_params_and_buffers_to_ignore = ("net.2.bias", "net.0")  # A layer's name means nothing to DDP.
 
 
 @model

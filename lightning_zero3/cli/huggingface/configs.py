@@ -1,10 +1,12 @@
 """Finds and reads the configs of a Hugging Face model or adapter. No code that a config names is run."""
 
+import json
 from dataclasses import astuple, dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from lightning_zero3.checkpoint.pretrained import Record
 from lightning_zero3.cli.documents import read_json
 
 Settings = dict[str, Any]
@@ -79,6 +81,10 @@ def read(source: str) -> Configs:
         return Configs(adapter=settings)
     beside = path.with_name(GENERATION)
     return Configs(model=settings, generation=read_json(beside) if path.name == MODEL and beside.is_file() else None)
+
+
+def recorded(record: Record) -> Configs:
+    return Configs(*(json.loads(record.get(kind, "null")) for kind in ("model", "adapter", "generation")))
 
 
 def model_config(settings: Settings) -> Any:

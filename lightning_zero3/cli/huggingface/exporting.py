@@ -12,6 +12,7 @@ import torch
 
 from lightning_zero3.checkpoint import export, extension
 from lightning_zero3.checkpoint.matching import listed
+from lightning_zero3.checkpoint.pretrained import Record
 from lightning_zero3.cli.documents import read_json
 from lightning_zero3.cli.huggingface import configs, conversions, skeleton
 from lightning_zero3.cli.huggingface.base_model import INDEX, SINGLE_FILE
@@ -48,7 +49,7 @@ def contents_of(checkpoint: Mapping[str, Any], request: Request) -> Contents:
     shapes |= {name: tuple(note["shape"]) for name, note in notes.items()}
 
     lora_names = [name for name in shapes if name.startswith(within) and re.search(r"\.lora_(embedding_)?A\.", name)]
-    given, base = _configs(request, has_lora=bool(lora_names))
+    given, base = _configs(request, _records(checkpoint, request.key, within), has_lora=bool(lora_names))
     if given.adapter:
         configs.library("peft", "A checkpoint with LoRA")
         from lightning_zero3.cli.huggingface import adapters
@@ -84,13 +85,26 @@ def _without_quantized(saved: Weights, notes: dict[str, Any]) -> tuple[Weights, 
     return {key: entry for key, entry in saved.items() if (bnb.weight_of_key(key) or key) not in packed}, notes | packed
 
 
-def _configs(request: Request, has_lora: bool) -> tuple[Configs, Repository | None]:
-    """Return the configs, and where the base model is. Its configs serve where no others are given."""
+def _records(checkpoint: Mapping[str, Any], key: str | None, within: str) -> dict[str, Record]:
+    """Return the recorded configs of the models that are `within` a prefix, or that it is a part of."""
+    found = extension.part_under(checkpoint, "configs", export.chosen_key(checkpoint, key))
+    records = {_WRAPPERS.sub("", prefix): record for prefix, record in found.items()}
+    return {prefix: records[prefix] for prefix in records if prefix.startswith(within) or within.startswith(prefix)}
+
+
+def _configs(request: Request, records: Mapping[str, Record], has_lora: bool) -> tuple[Configs, Repository | None]:
+    """Return the configs, and where the base model is. Those given go before the checkpoint's and the base's."""
     given = Configs()
     for source in request.configs:
         if (found := configs.read(source)).model is None and found.adapter is None:
             raise ValueError(f"{source!r} has no {configs.MODEL} and no {configs.ADAPTER}.")
         given |= found
+    if len(records) == 1:
+        recorded = configs.recorded(*records.values())
+        given |= recorded if has_lora else replace(recorded, adapter=None)
+    elif records and not request.configs:
+        places = listed([prefix.rstrip(".") for prefix in records])
+        raise ValueError(f"The checkpoint has models under {places}. Choose one with --strip-prefix.")
     if has_lora and not given.adapter:
         raise ValueError(
             f"The checkpoint has a LoRA adapter. Give --config its {configs.ADAPTER}, as "
