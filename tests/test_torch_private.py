@@ -8,7 +8,7 @@ from torch import nn
 
 from lightning_zero3 import torch_private
 from lightning_zero3.storage.memory_probe import MemoryProbe
-from lightning_zero3.torch_private import compiler
+from lightning_zero3.torch_private import compiler, saved_tensors
 from tests.support.ranks import needs_gpu
 
 aten = torch.ops.aten
@@ -225,6 +225,31 @@ def test_a_profiler_may_start_inside_a_range():
     with torch_private.profiler_range("after"):
         profiler.stop()
     assert {"before", "during"} & {event.name for event in profiler.events()} == {"during"}
+
+
+def test_muons_helpers_make_its_step():
+    parameter, gradient = nn.Parameter(torch.zeros(6, 3)), torch.randn(6, 3)
+    parameter.grad, optimizer = gradient.clone(), torch.optim.Muon([parameter], 0.1, momentum=0)
+    optimizer.step()
+    group = optimizer.param_groups[0]
+    direction = torch_private.orthogonalise(gradient, group["ns_coefficients"], group["ns_steps"], group["eps"])
+    torch.testing.assert_close(parameter.data, -torch_private.muon_rate(0.1, None, gradient.shape) * direction.float())
+
+
+def test_saved_tensor_hooks_go_beneath_others_and_step_aside_for_torch_func():
+    packed, inputs = [], torch.ones(2, requires_grad=True)
+
+    def pack(tensor):
+        packed.append(saved_tensors.is_saving_for_function())
+        return tensor.detach()
+
+    with saved_tensors.hooking_outermost(pack, torch.clone):
+        assert not saved_tensors.are_free()
+        torch.func.grad(torch.sin)(torch.ones(()))
+        with torch.autograd.graph.save_on_cpu():
+            inputs.sin()
+        inputs.sin()
+    assert packed == [False] and saved_tensors.are_free()
 
 
 def test_a_newer_torch_gets_one_notice(recwarn):

@@ -21,7 +21,7 @@ from lightning_zero3.shards.store import ShardStore
 from lightning_zero3.torch_private import compiler, saved_tensors
 
 _WINDOW_BYTES = 256 << 20  # On their way out, or fetched ahead: 6 ms of copying at 40 GB/s, as for weights.
-_WINDOW_BLOCKS = 32
+_WINDOW_BLOCKS, _WINDOWS_PER_DEVICE = 32, 64
 _LEAST_SLAB_BYTES = 64 << 10
 _BOOKKEEPING = "zero3_", "_is_param", "_is_hf_initialized", "_dynamo", "_has_dynamo"
 
@@ -54,6 +54,10 @@ class ActivationOffload:
     @property
     def is_in_use(self) -> bool:
         return not self._pool.is_empty
+
+    def fit_window(self, device_bytes: int) -> None:
+        """Keep what is in transit within the slack that a planner leaves on a device of this size."""
+        self._window_bytes = min(_WINDOW_BYTES, device_bytes // _WINDOWS_PER_DEVICE)
 
     @contextmanager
     def saving(self) -> Iterator[None]:
@@ -179,8 +183,10 @@ class ActivationOffload:
 
     def _finish_leaving(self, most_bytes: int) -> None:
         """Compute waits for the older copies, which is what keeps it from running ahead of the link."""
-        while self._leaving and self._leaving_bytes > most_bytes:
-            if (block := self._leaving.popleft()).whereabouts is Whereabouts.LEAVING:
+        excess_bytes = self._leaving_bytes - most_bytes
+        while self._leaving and excess_bytes > 0:
+            excess_bytes -= (block := self._leaving.popleft()).nbytes
+            if block.whereabouts is Whereabouts.LEAVING:
                 block.finish_leaving(partial(self._count, -block.nbytes))
                 self._count(block.nbytes)
 

@@ -260,6 +260,7 @@ class OffloadOptimizer:
     def _enter_own_step(self) -> None:
         self._stepped_by_itself = True
         self._own_step_context.enter_context(waiting_for(Cause.OPTIMIZER))
+        self._own_step_context.enter_context(self._planner.own_step())
         unfused.shard_state(self._store, self.optimizer, self._bound())  # The user may have loaded some.
         self._own_step_context.enter_context(unfused.showing_masters(self._bound()))
         self._own_step_context.enter_context(self._working.for_own_step(unfused.without_views(self._bound())))

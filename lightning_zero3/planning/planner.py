@@ -83,6 +83,10 @@ class FixedPlanner:
         yield
         self._residency.await_updates()
 
+    def own_step(self) -> AbstractContextManager[None]:
+        """Around the operators of an optimizer's own step."""
+        return nullcontext()
+
     def spare_bytes(self) -> int:
         """Return how much working memory the present batch leaves on this rank."""
         return 0
@@ -128,11 +132,12 @@ class Planner(FixedPlanner):
         self._reading, self._held_bytes_then, self._next_look = probe.read(), self._held_bytes(), 0.0
         self._retries = self._reading.retries
         self._familiar, self._depth = True, 0  # Of the present batch, and of the passes that are running.
-        self._is_wary, self._wary_batches, self._proven = False, 0, (0, 0)
+        self._is_wary, self._wary_batches, self._proven, self._steps = False, 0, (0, 0), 0
         self._planned_for: tuple[int, bool] | None = None
         self._planned_room = self._told_bytes = -1
         self._took_more, self._window_bytes, self._casts_bytes, self._room_for_casts = False, 0, 0, False
         working.cache.on_read, activations.rescue = self._look, self._rescue
+        activations.fit_window(self._capacity)
 
     def notice_weights(self) -> None:
         weights = [bound.slot.chunk.weight for bound in self._model.bound]
@@ -150,6 +155,7 @@ class Planner(FixedPlanner):
     def batch(self, size: Size, training: bool) -> Iterator[None]:
         self._retry_mode.resume()
         self._measure()
+        self._steps += training and not self._batches
         if not self._fitting and self._batches and not self._allocator.gathers_weights:
             self._most_working_bytes = math.inf
             if self._store.world.size == 1 and self._familiar and not self._depth:  # No step will come to do it.
@@ -202,6 +208,11 @@ class Planner(FixedPlanner):
                 self._told_bytes = self._mover.device_bytes
                 sizes = spare_bytes, self._demand.nbytes, self._mover.host_room_bytes
                 self._tell(describe_plan(self._allocator, self._store.world.size, *sizes))
+
+    def own_step(self) -> AbstractContextManager[None]:
+        """Retrying takes longer than such a step itself, so it is kept for the first steps, and for a crowded card."""
+        is_safe = self._steps > _WARY_BATCHES and self._familiar and not self._is_crowded()
+        return self._retry_mode.suspended() if is_safe else nullcontext()
 
     def spare_bytes(self) -> int:
         return self._working_bytes()

@@ -164,7 +164,7 @@ def lower_in_place(operator: Operator, borrowing: Operator, may_borrow: Callable
     Both must give aligned memory, `borrowing` in a list of one. Inductor frees that as usual, but neither writes to it
     nor reuses it.
     """
-    from torch._inductor import ir, lowering
+    from torch._inductor import config, ir, lowering
     from torch._inductor.virtualized import V
 
     def lower(*args: Any) -> Any:
@@ -172,7 +172,8 @@ def lower_in_place(operator: Operator, borrowing: Operator, may_borrow: Callable
         # Only these are never fused with what follows, so waiting for one costs no fusion.
         kinds = (ir.ExternKernelOut, ir.ExternKernelAlloc, ir.TemplateBuffer)
         before = next((each for each in reversed(graph.operations) if isinstance(each, kinds)), None)
-        borrows = may_borrow(graph.current_node)
+        # A CUDA graph would get that list as an input, and it copies the weight in anyway.
+        borrows = may_borrow(graph.current_node) and not config.triton.cudagraphs
         result = lowering.fallback_handler(borrowing if borrows else operator, False)(*args)
         call = next(each for each in reversed(graph.operations) if isinstance(each, ir.FallbackKernel))
         output: Any = call.outputs[0] if call.outputs else call  # From torch 2.14 on, a lone result is the call.

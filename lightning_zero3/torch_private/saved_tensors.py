@@ -27,7 +27,8 @@ def are_free() -> bool:
 
 def is_saving_for_function() -> bool:
     """Whether the pack hook that asks was called for a custom `autograd.Function`, and not for an operator."""
-    return sys._getframe(2).f_code is torch.autograd.Function.apply.__code__
+    caller = sys._getframe(1).f_back  # None on autograd's own thread, which saves tensors for a second derivative.
+    return caller is not None and caller.f_code is torch.autograd.Function.apply.__code__
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from lightning_zero3.activations.saved import Block, Whereabouts
 from tests.support.oracle import (
     CROWDED,
+    OFFLOADED,
     ON_DEVICE,
     WIDTH,
     Program,
@@ -210,7 +211,7 @@ class Large(Layers):
 def _usages_and_warnings(options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        seen = observe(Large.main, options | ON_HOST | {"chunk_size": 4096}, limit_val_batches=0)
+        seen = observe(Large.main, options | ON_HOST | OFFLOADED | {"chunk_size": 4096}, limit_val_batches=0)
     usages = [value for name, value in seen if name == "usage"]
     return usages, [value for name, value in seen if name == "loss"], {str(each.message) for each in caught}
 

@@ -1,12 +1,14 @@
 """Whatever a hook may do gives the same result under the mode."""
 
 import copy
+from typing import ClassVar
 
 import pytest
 import torch
 from torch import nn
 
 from lightning_zero3.planning.oom_retry import OomRetryMode
+from tests.support.planning import Deep, run
 from tests.support.ranks import DEVICE
 from tests.support.sharding import sharded
 
@@ -104,3 +106,23 @@ def test_a_custom_operator_that_writes_is_never_run_twice():
     finally:
         mode.disarm()
     assert counter.item() == 1 and len(rescues) == 2
+
+
+class StepsByItself(Deep):
+    watched: ClassVar = []
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.NAdam(self.parameters(), eps=1e-2)
+        optimizer.register_step_post_hook(lambda *_: self.watched.append(torch._C._len_torch_dispatch_stack() > 0))
+        return optimizer
+
+
+def _take_watched():
+    watched, StepsByItself.watched[:] = StepsByItself.watched[:6], []
+    return watched
+
+
+@pytest.mark.parametrize(("capacity", "later"), [(10**6, False), (120_000, True)])
+def test_an_optimizers_own_step_is_watched_at_first_and_on_a_crowded_card(ranks, capacity, later):
+    run(ranks(1), StepsByItself, capacity, limit_val_batches=0)
+    assert ranks(1).run(_take_watched) == [[True] * 2 + [later] * 4]
