@@ -47,6 +47,7 @@ class Mover:
         self._store, self._cache, self._accumulators, self._probe = store, cache, accumulators, probe
         self._allocator, self._residency = store.allocator, residency
         self.accumulating = False  # Whether a step has several batches.
+        self.needs_window = True  # Unless only state is offloaded, which no batch of such a step touches.
 
     @property
     def device_bytes(self) -> int:
@@ -68,10 +69,10 @@ class Mover:
         free_bytes = min(self._allocator.ledger.free(Tier.HOST), machine.free_host_bytes())
         return free_bytes // len(self._store.world.node)
 
-    def arrange(self, room_bytes: int, promised: Mapping[PlacementGroup, int]) -> bool:
+    def arrange(self, room_bytes: int, window_bytes: int, promised: Mapping[PlacementGroup, int]) -> bool:
         """Fill `room_bytes` of the device, counting the `promised` bytes of buffers that are about to be made.
 
-        Returns False if the room turned out not to be there.
+        `window_bytes` of them are left free if a batch will need that. Returns False if the room turned out not to be there.
         """
         if (state_tier := self._allocator.tiers[Role.STATE]) is not None:
             room_bytes, promised = room_bytes - sum(promised.values()) * (state_tier is Tier.DEVICE), {}
@@ -84,7 +85,11 @@ class Mover:
         room_bytes -= self.device_bytes - held[Tier.DEVICE]
         below_bytes = self._lower_room_bytes(self._all_host_room_bytes) + held[Tier.HOST] + held[Tier.DISK]
         below_bytes += self._allocator.ledger.used[Tier.HOST][Role.STAGING]
-        kept = list(parts)[: count_kept(claims, room_bytes, below_bytes)]
+        kept = list(parts)[: count_kept(claims, room_bytes - window_bytes, below_bytes)]
+        self.needs_window = any(part.kind is not Kind.STATE for part in list(parts)[len(kept) :])
+        self.needs_window |= not self._goes_apart or any(self._allocator.tiers.values())
+        if not self.needs_window:
+            kept = list(parts)[: count_kept(claims, room_bytes, below_bytes)]
         growing = [part.group for part in kept if part in promises]
         for group in growing:
             group.tier = Tier.DEVICE
@@ -106,6 +111,7 @@ class Mover:
             try:
                 self._store.move(coming.pop(), Tier.DEVICE)
             except torch.OutOfMemoryError:
+                self.needs_window = True
                 return False
         return True
 
@@ -123,6 +129,7 @@ class Mover:
                     if freed_bytes + buffer.shard.nbytes > host_room:
                         return freed_bytes > 0
                     self._offload(buffer)
+                    self.needs_window |= part.kind is not Kind.STATE
                     freed_bytes += buffer.shard.nbytes
             if freed_bytes >= nbytes:
                 break

@@ -279,7 +279,7 @@ class Planner(FixedPlanner):
         if promised or is_worth_it or self._planned_for != (self._allocator.changes, self._mover.accumulating):
             limits, before = self._allocator.ledger.limits, self._mover.device_bytes
             limits[Tier.DEVICE] = max(limits[Tier.DEVICE], room)  # Something else has left the device since set-up.
-            if not self._mover.arrange(room - self._window_bytes, promised):
+            if not self._mover.arrange(room, self._window_bytes, promised):
                 self._slack = min(self._slack + _MORE_SLACK, _MOST_SLACK)
             self._took_more |= self._planned_for is not None and self._mover.device_bytes > before
             self._planned_room = room
@@ -324,7 +324,7 @@ class Planner(FixedPlanner):
             self._make_room()
 
     def _make_room(self, tolerance: float = _WORTH_A_MOVE / 2) -> None:
-        excess = self._mover.device_bytes + self._window_bytes - self._room_bytes()
+        excess = self._mover.device_bytes + self._window_bytes * self._mover.needs_window - self._room_bytes()
         if excess > tolerance * self._capacity and self._mover.device_bytes and self._may_move():
             with self._retry_mode.suspended(), self._store.steady:
                 if self._mover.give_back(excess) and self._took_more:
