@@ -31,7 +31,7 @@ from lightning_zero3.tensor.sharded import (
     wrap,
 )
 from lightning_zero3.tensor.source import Source, Unreadable
-from lightning_zero3.tensor.view import blank_like, flat_in_order_of, is_whole, shown_in
+from lightning_zero3.tensor.view import Geometry, blank_like, flat_in_order_of, is_whole, shown_in
 
 
 class BoundParameter:
@@ -138,7 +138,10 @@ class BoundParameter:
 
     def show_as(self, dtype: torch.dtype) -> None:
         """Change the dtype that the parameter and its gradient show, and nothing else."""
-        become(self.parameter, self.parameter.zero3_like(blank_like(self.parameter, dtype)))
+        parameter, gradient = self.parameter, plain_gradient(self.parameter)
+        become(parameter, parameter.zero3_like(Geometry(parameter.shape, parameter.stride(), 0, dtype)))
+        if gradient is not None:  # An optimizer's own step has assigned it.
+            set_plain_gradient(parameter, gradient.to(dtype))
 
     def keep_hook_last(self) -> None:
         """The user's own post-accumulate hooks must still find the gradient."""
@@ -154,10 +157,10 @@ class BoundParameter:
         self._hooks.arrive(self)
 
 
-def as_sharded(parameter: Tensor) -> AbstractContextManager[None]:
-    """Within the block, a resident parameter is a sharded one."""
+def as_sharded(parameter: Tensor, dtype: torch.dtype | None = None) -> AbstractContextManager[None]:
+    """Within the block, a resident parameter is a sharded one, which may show another `dtype`."""
     contents = vars(parameter).get("zero3_contents")
-    return nullcontext() if contents is None else contents.hidden()
+    return nullcontext() if contents is None else contents.hidden(dtype)
 
 
 def binding_of(parameter: Tensor) -> BoundParameter | None:

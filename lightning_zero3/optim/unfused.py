@@ -87,9 +87,9 @@ def is_per_element(value: object, parameter: Tensor) -> bool:
 @contextmanager
 def showing_masters(bound: Sequence[BoundParameter]) -> Iterator[None]:
     with ExitStack() as stack:
-        for item in bound:
-            stack.enter_context(as_sharded(item.parameter))
         stack.callback(_show_masters, bound, False)
+        for item in bound:  # A resident parameter changes form and dtype at once, which halves the cost.
+            stack.enter_context(as_sharded(item.parameter, _shown_dtype(item, True)))
         _show_masters(bound, True)
         yield
 
@@ -101,11 +101,14 @@ def without_views(bound: Iterable[BoundParameter]) -> set[Slot]:
 
 def _show_masters(bound: Iterable[BoundParameter], shown: bool) -> None:
     for item in bound:
-        # A gradient that is part of a graph is an ordinary 16-bit tensor, which its parameter has to match.
-        wanted = shown and plain_gradient(item.parameter) is None
-        dtype = master_dtype(item.slot.chunk.dtype) if wanted else item.slot.chunk.dtype
-        if item.is_bound and item.parameter.dtype != dtype:
+        if item.is_bound and item.parameter.dtype != (dtype := _shown_dtype(item, shown)):
             item.show_as(dtype)
+
+
+def _shown_dtype(item: BoundParameter, as_master: bool) -> torch.dtype:
+    """A gradient that is part of a graph is an ordinary 16-bit tensor, which its parameter has to match."""
+    dtype = item.slot.chunk.dtype
+    return master_dtype(dtype) if as_master and plain_gradient(item.parameter) is None else dtype
 
 
 def _is_outside(store: ShardStore, tensor: Tensor) -> bool:

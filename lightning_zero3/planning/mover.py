@@ -72,7 +72,7 @@ class Mover:
     def arrange(self, room_bytes: int, window_bytes: int, promised: Mapping[PlacementGroup, int]) -> bool:
         """Fill `room_bytes` of the device, counting the `promised` bytes of buffers that are about to be made.
 
-        `window_bytes` of them are left free if a batch will need that. Returns False if the room turned out not to be there.
+        `window_bytes` are left free if a batch needs them. Returns False if the room turned out not to be there.
         """
         if (state_tier := self._allocator.tiers[Role.STATE]) is not None:
             room_bytes, promised = room_bytes - sum(promised.values()) * (state_tier is Tier.DEVICE), {}

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from lightning_zero3 import torch_private
 from lightning_zero3.tensor.pointers import storage_for
 from lightning_zero3.tensor.sharded import Bindable, ShardedTensor, plain_gradient, set_plain_gradient, wrap
+from lightning_zero3.tensor.view import Geometry
 from lightning_zero3.torch_private import compiler
 
 _ASSIGNMENTS = (
@@ -106,12 +107,12 @@ def _resident_class(plain_class: type[Tensor]) -> type[Resident]:
     return type(plain_class.__name__, (Resident, plain_class), {"to": to})
 
 
-def sharded_form(tensor: Tensor) -> Tensor:
-    """Return a sharded alias of a resident parameter, and any other tensor as it is."""
+def sharded_form(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Return a sharded alias of a resident parameter, which may show another `dtype`. Any other tensor stays as is."""
     if not isinstance(tensor, Resident):
         return tensor
     with torch.inference_mode(False):
-        return wrap(tensor.zero3_source, tensor, tensor.device)
+        return wrap(tensor.zero3_source, Geometry(*_geometry(tensor), dtype or tensor.dtype), tensor.device)
 
 
 class PlainContents:
@@ -143,16 +144,16 @@ class PlainContents:
         plain = self.plain
         return is_in_no_graph(plain, graphs_are_spent) and torch_private.has_memory_to_itself(plain)
 
-    def hide(self) -> None:
+    def hide(self, dtype: torch.dtype | None = None) -> None:
         self._depth += 1
         if self._depth == 1:
-            self._aside = self._swap_in(sharded_form(self.parameter))
+            self._aside = self._swap_in(sharded_form(self.parameter, dtype))
             self.parameter.__class__, self._aside.__class__ = self._sharded_class, nn.Parameter
 
     @contextmanager
-    def hidden(self) -> Iterator[None]:
-        """Within the block, the parameter is sharded."""
-        self.hide()
+    def hidden(self, dtype: torch.dtype | None = None) -> Iterator[None]:
+        """Within the block, the parameter is sharded. Unless it already was, it shows `dtype`."""
+        self.hide(dtype)
         try:
             yield
         finally:
@@ -189,7 +190,7 @@ class PlainContents:
         set_plain_gradient(parameter, None)
         torch_private.copy_version(other, parameter)
         torch_private.swap_contents(parameter, other)
-        set_plain_gradient(parameter, gradient)
+        set_plain_gradient(parameter, None if gradient is None else gradient.to(parameter.dtype))
         return other
 
     def _tensor_on(self, memory: Tensor) -> Tensor:
@@ -217,5 +218,5 @@ def has_accumulator_hooks(parameter: Tensor) -> bool:
         return any(len(handle.hooks_dict_ref() or ()) > 1 for handle in (after, before))
 
 
-def _geometry(tensor: Tensor) -> tuple[Any, ...]:
+def _geometry(tensor: Tensor) -> tuple[torch.Size, tuple[int, ...], Any]:
     return tensor.shape, tensor.stride(), tensor.storage_offset()

@@ -328,6 +328,18 @@ def test_16_bit_weights_mix_with_state_outside_the_step(ranks, size, options):
     assert_matches_ddp(ranks(size), ValidatesElsewhere.main, options, precision="bf16-true", tolerance=2e-2)
 
 
+class AssignsGradients(Momentum):
+    def decay(self):
+        for parameter in self.parameters:
+            parameter.grad = parameter.grad / 2
+
+
+@pytest.mark.parametrize("options", [ON_DEVICE, CROWDED])
+def test_a_step_may_assign_to_the_gradient_of_a_16_bit_weight(ranks, options):
+    main = partial(fit_quietly, AssignsGradients)
+    assert_matches_ddp(ranks(1), main, options, precision="bf16-true", tolerance=2e-2, **SHORT)
+
+
 def _eight_bit_adamw(parameters):
     from bitsandbytes.optim import AdamW8bit
 
