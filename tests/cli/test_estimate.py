@@ -138,7 +138,7 @@ def test_each_part_is_where_the_planner_puts_it(ranks, monkeypatch, changes):
     shape = Shape((16 * 16,) * LAYERS, LAYERS, 16, 16, 16, 16, 0)
     buffers = memory.memory_of(shape, training, Hardware(1, capacity + CONTEXT_BYTES, 10**12)).buffers
     planned = {tier.value: {role.value: n for role, n in parts.items()} for tier, parts in buffers.items() if parts}
-    assert planned == real
+    assert planned == {tier: parts for tier, parts in real.items() if parts}
 
 
 @pytest.mark.parametrize("gpus", [1, 2])

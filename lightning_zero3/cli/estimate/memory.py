@@ -212,11 +212,15 @@ def _count_on_device(
     for chunk in chunks:  # As `Mover._claim`.
         cached = chunk.read_bytes if training.accumulate > 1 or not chunk.trained else 0
         claims.append(Claim(chunk.own.total(), cached * (hardware.ranks > 1), cached))
-    room = _room_bytes(activations, training, hardware) - _window_bytes(chunks, hardware)
+    room = _room_bytes(activations, training, hardware)
+    kept = count_kept(claims, room - _window_bytes(chunks, hardware), below_bytes)
+    is_split = training.accumulate > 1 and hardware.ranks == 1
+    if is_split and all(chunk.trained and chunk.numel for chunk in chunks[kept:]):  # Only state is away: no window.
+        kept = count_kept(claims, room, below_bytes)
     # What overflows the host takes the device's headroom, but never the room of the running operator's weight.
     most = _room_bytes(activations, training, hardware, with_headroom=False) - max(c.read_bytes for c in chunks)
     bare = [Claim(claim.nbytes) for claim in claims]
-    return min(count_kept(claims, room, below_bytes), count_kept(bare, most, sum(claim.nbytes for claim in bare)))
+    return min(kept, count_kept(bare, most, sum(claim.nbytes for claim in bare)))
 
 
 def _spilled(offloaded: Counter[Role], host_bytes: int, offload: str) -> Counter[Role]:
