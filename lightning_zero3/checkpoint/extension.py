@@ -25,9 +25,9 @@ def part(checkpoint: Mapping[str, Any], name: str) -> Any:
 def part_under(checkpoint: Mapping[str, Any], name: str, key: str) -> dict[str, Any]:
     """Return a part's entries for the module that was saved as `key`, by their names in that module."""
     entries = part(checkpoint, name)
-    if "pytorch-lightning_version" in checkpoint:  # A Trainer's has one module. Fabric's names start with their key.
-        return entries
-    return {each.removeprefix(f"{key}."): entries[each] for each in entries if each.startswith(f"{key}.")}
+    own = {each.removeprefix(f"{key}."): entries[each] for each in entries if each.startswith(f"{key}.")}
+    # Fabric's names start with their key. A Trainer's checkpoint has one module, and its names do not.
+    return entries if not own and "pytorch-lightning_version" in checkpoint else own
 
 
 def check_version(checkpoint: Mapping[str, Any], path: object) -> None:

@@ -382,10 +382,11 @@ def test_a_failure_says_why_and_leaves_the_old_folder(ranks, tmp_path, capsys):
         with room_for(room):
             assert status_of(tmp_path, *flags) == 1
         assert cause in capsys.readouterr().err and {path: path.read_bytes() for path in out.iterdir()} == before
-    exported(tmp_path, "--base-model", tmp_path / "other", output="adapter")
+    assert status_of(tmp_path, "--base-model", tmp_path / "other", output="adapter") == 0
     assert "may not suit its base" in capsys.readouterr().err
     moved = base.rename(tmp_path / "moved")
-    assert_equal(tensors_in(exported(tmp_path, "--merge-lora", "--base-model", moved, output="b")), tensors_in(out))
+    assert status_of(tmp_path, "--merge-lora", "--base-model", moved, output="b") == 0
+    assert_equal(tensors_in(tmp_path / "b"), tensors_in(out))
 
 
 MEASURE = """

@@ -12,7 +12,7 @@ import torch
 
 from lightning_zero3.checkpoint import export, extension
 from lightning_zero3.checkpoint.matching import listed
-from lightning_zero3.checkpoint.pretrained import Record
+from lightning_zero3.checkpoint.pretrained import DEFAULT_GENERATION, Record
 from lightning_zero3.cli.documents import read_json
 from lightning_zero3.cli.huggingface import configs, conversions, skeleton
 from lightning_zero3.cli.huggingface.base_model import INDEX, SINGLE_FILE
@@ -129,6 +129,8 @@ def _configs(request: Request, records: Mapping[str, Record], has_lora: bool) ->
             given |= replace(base.configs(), adapter=None)
     if (earlier := request.output / configs.GENERATION).is_file():
         given |= Configs(generation=read_json(earlier))
+    if len(records) == 1 and (default := next(iter(records.values())).get(DEFAULT_GENERATION)):
+        given |= configs.recorded({"generation": default})
     return given, base
 
 
