@@ -20,9 +20,10 @@ DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["lightning", "lightning_zero3.plugins.strategy", "torch._dynamo", "tests.support.ranks"]
-)
+_PRELOADED = ["lightning", "lightning_zero3.plugins.strategy", "torch._dynamo", "tests.support.ranks"]
+# Each new rank would take seconds to import these. With a GPU, importing them starts CUDA, which a fork cannot keep.
+_PRELOADED += [] if ON_GPU else ["peft", "transformers.models.llama.modeling_llama"]
+_context.set_forkserver_preload(_PRELOADED)
 
 
 def free_port():
@@ -36,6 +37,7 @@ def _serve(rank, size, nodes, port, pipe):
     os.environ.update(LOCAL_RANK=str(rank % per_node), NODE_RANK=str(rank // per_node), TEST_NODES=str(nodes))
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False
+    torch.backends.mkldnn.enabled = False  # For tiny tensors, setting its kernels up takes most of the time.
     if ON_GPU and size > torch.cuda.device_count():  # NCCL refuses two ranks on one GPU, unless on two hosts.
         os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     elif ON_GPU:
