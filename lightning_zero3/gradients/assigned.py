@@ -22,13 +22,30 @@ class AssignedGradients:
         self._accumulators = accumulators
         self._new: dict[Slot, Tensor] = {}  # The parameters.
         self.shared: dict[Slot, tuple[Tensor, Tensor]] = {}  # Each parameter, and its gradient.
+        self._copied: dict[Slot, tuple[Tensor, weakref.ref[object]]] = {}  # Each parameter, and what was assigned.
 
-    def note(self, slot: Slot, parameter: Tensor | None) -> None:
-        """Call at each assignment, with None if the gradient is dropped."""
+    def note(self, slot: Slot, parameter: Tensor | None, copied: object = None) -> None:
+        """Call at each assignment, with None if the gradient is dropped. `copied` is memory that it cannot share."""
         self.shared.pop(slot, None)
         self._new.pop(slot, None)
+        self._copied.pop(slot, None)
         if parameter is not None:
             self._new[slot] = parameter
+            if copied is not None:
+                self._copied[slot] = parameter, weakref.ref(copied)
+
+    def check_copies(self) -> None:
+        """Raise if the user still holds a gradient of which backward would only add to a copy."""
+        copied, self._copied = self._copied, {}
+        for slot, (parameter, memory) in copied.items():
+            if parameter.dtype != slot.chunk.dtype:  # The step is still running.
+                self._copied[slot] = parameter, memory
+            elif memory() is not None:
+                raise RuntimeError(
+                    f"The optimizer keeps the tensor that it made in its step and assigned to {slot.name}.grad, but "
+                    "backward would add to a copy, since that tensor is sharded, or is in fp32 beside a 16-bit "
+                    "weight. Make it in the optimizer's `__init__`, with `torch.zeros(p.shape, dtype=p.dtype)`."
+                )
 
     def find_shared(self) -> None:
         """Call before gradients are taken."""

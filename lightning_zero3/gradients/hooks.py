@@ -49,6 +49,7 @@ class GradientHooks:
     def backward(self, syncs: bool) -> Iterator[None]:
         """On leaving, the gradients are averaged over the ranks. Unless it `syncs`, that may wait. Collective."""
         self._workspace.close()
+        self.assigned.check_copies()
         self.assigned.find_shared()
         if self._reducer is None:
             outer, self._stream = self._stream, self._current_stream()

@@ -17,6 +17,7 @@ from lightning_zero3.gradients.accumulators import InAccumulator
 from lightning_zero3.gradients.hooks import GradientHooks
 from lightning_zero3.model.init_shard import InitShard
 from lightning_zero3.ops.master import REST_DTYPE
+from lightning_zero3.shards.backings import InBuffer
 from lightning_zero3.shards.chunk import InSlot, Slot
 from lightning_zero3.storage.tiers import HOST
 from lightning_zero3.tensor.resident import PlainContents
@@ -100,6 +101,7 @@ class BoundParameter:
         return gradient
 
     def set_gradient(self, value: Tensor | None) -> None:
+        copied: object = None
         if isinstance(value, ShardedTensor):
             if shows_source(value, self._hooks.accumulators.source(self.slot), self.parameter):
                 return  # `p.grad *= x` assigns what it has just written.
@@ -109,9 +111,14 @@ class BoundParameter:
                 other.set_gradient(shown_in(flat, other.parameter))
                 value = shown_in(flat, value)
             else:
+                copied = value.zero3_source if isinstance(backing, InBuffer) and backing.is_apart else None
                 value = value.clone()
+        elif value is not None and value.dtype != self.slot.chunk.dtype and not value.is_sparse:
+            copied = value.untyped_storage()  # It is rounded when the parameter stops showing its master.
+        if value is not None and self.parameter.dtype != value.dtype == self.slot.chunk.dtype:
+            self.show_as(value.dtype)
         set_plain_gradient(self.parameter, value)
-        self._hooks.assigned.note(self.slot, None if value is None else self.parameter)
+        self._hooks.assigned.note(self.slot, None if value is None else self.parameter, copied)
         self._hooks.local.pop(self.slot)
         self._hooks.accumulators.clear(self.slot)
 

@@ -6,6 +6,7 @@ at which the copies are stored, which is collective: a rank may read more than t
 
 import hashlib
 import threading
+import warnings
 from collections.abc import Callable, Container, Hashable
 from contextlib import AbstractContextManager
 from typing import Protocol
@@ -61,10 +62,13 @@ class Workspace:
 
     def abandon(self) -> None:
         """Close after an error. Several ranks lose what they have written, since the others may not come."""
+        loses_writes = self._world.size > 1 and bool(self._written)
         if self._world.size > 1:
             self._thread, self._written, self._written_bytes = None, {}, 0
         self.close()
         self.release()
+        if loses_writes:
+            warnings.warn("The optimizer's step raised, so its latest writes to shards are dropped.", stacklevel=1)
 
     def release(self) -> None:
         """Free the copies that were only read."""

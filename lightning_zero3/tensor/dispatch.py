@@ -83,7 +83,7 @@ def _read(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 def _write_first(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """As `_write`, in a third of its time, for most of an optimizer's operators: in place, and all in one dtype."""
+    """As `_write`, with less Python, for most of an optimizer's operators: in place, and all in one dtype."""
     target = args[0]
     if isinstance(target, SourceView) and all(_is_beside(arg, target.dtype) for arg in (*args[1:], *kwargs.values())):
         source = target.zero3_source

@@ -334,10 +334,54 @@ class AssignsGradients(Momentum):
             parameter.grad = parameter.grad / 2
 
 
+class KeepsGradients(Momentum):
+    """Backward adds to tensors of its own."""
+
+    has_assigned = False
+
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.gradients = [torch.zeros(p.shape, dtype=p.dtype, device=p.device) for p in self.parameters]
+
+    def gradient_for(self, number, parameter):
+        return self.gradients[number].copy_(parameter.grad)
+
+    def zero_grad(self):
+        for gradient in self.gradients:
+            gradient.zero_()
+
+    def decay(self):
+        super().decay()
+        if not self.has_assigned:
+            self.gradients, self.has_assigned = [self.gradient_for(*each) for each in enumerate(self.parameters)], True
+            for parameter, gradient in zip(self.parameters, self.gradients, strict=True):
+                parameter.grad = gradient
+
+
+@pytest.mark.parametrize("optimizer", [AssignsGradients, KeepsGradients])
 @pytest.mark.parametrize("options", [ON_DEVICE, CROWDED])
-def test_a_step_may_assign_to_the_gradient_of_a_16_bit_weight(ranks, options):
-    main = partial(fit_quietly, AssignsGradients)
+def test_a_step_may_assign_to_the_gradient_of_a_16_bit_weight(ranks, options, optimizer):
+    main = partial(fit_quietly, optimizer)
     assert_matches_ddp(ranks(1), main, options, precision="bf16-true", tolerance=2e-2, **SHORT)
+
+
+class KeepsWideGradients(KeepsGradients):
+    def gradient_for(self, number, parameter):
+        return parameter.grad * 1
+
+
+class KeepsShardedGradients(KeepsGradients):
+    def gradient_for(self, number, parameter):
+        return parameter.grad.clone()
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "precision"), [(KeepsWideGradients, "bf16-true"), (KeepsShardedGradients, "32-true")]
+)
+def test_a_kept_gradient_that_backward_would_miss_is_refused(ranks, optimizer, precision):
+    main = partial(fit_quietly, optimizer)
+    ((_, failure),) = ranks(1).outcomes(observe, main, ON_DEVICE, precision=precision, **SHORT)
+    assert "backward would add to a copy" in failure
 
 
 def _eight_bit_adamw(parameters):
