@@ -13,7 +13,6 @@ from lightning_zero3.ops.master import Master, master_dtype
 from lightning_zero3.ops.native import NativeKernels
 from lightning_zero3.ops.rules import Step
 
-_THREADS_PER_UNHURRIED = 4  # The memory is what limits a full team, so a quarter of it has about half its speed.
 _REMEDIES = {"cpu": "Reinstall lightning-zero3 with a C++ compiler", "cuda": "Install Triton, gcc"}
 
 
@@ -30,7 +29,6 @@ class Kernels:
 
     def __init__(self, devices: Iterable[torch.device], threads: int) -> None:
         self._fast: dict[str, KernelSet] = {}
-        self.unhurried: NativeKernels | None = None  # On so few threads that Python keeps its speed beside them.
         for device in devices:
             try:
                 self._fast[device.type] = NativeKernels(threads) if device.type == "cpu" else load_triton(device)
@@ -40,8 +38,6 @@ class Kernels:
                     f"torch operators. {_REMEDIES[device.type]} and Python's headers to get them.",
                     stacklevel=1,
                 )
-        if "cpu" in self._fast and threads >= _THREADS_PER_UNHURRIED:
-            self.unhurried = NativeKernels(round(threads / _THREADS_PER_UNHURRIED))
 
     def on(self, device: torch.device, dtype: torch.dtype) -> KernelSet:
         """Return the kernels for masters and optimizer state of `dtype` on `device`."""
@@ -59,7 +55,7 @@ class Kernels:
 
     def close(self) -> None:
         """End the threads."""
-        self._fast, self.unhurried = {}, None
+        self._fast = {}
 
 
 def load_triton(device: torch.device) -> KernelSet:

@@ -7,7 +7,6 @@ from unittest.mock import patch
 import pytest
 
 from lightning_zero3.optim import late
-from lightning_zero3.shards import placement
 from tests.support.cards import Card, RestlessCard, planning_on
 from tests.support.optimizers import OPTIMIZERS, Broad
 from tests.support.oracle import DDP, assert_same, observe, see
@@ -30,17 +29,15 @@ def _observe(name, options, card, in_time=True, **settings):
     """Also returns how many chunks had a second pass. Backward is taken to last for ever, or no time at all."""
     passes = []
 
-    def store_state(self, update, pieces, is_unhurried, real=late.LateState._store_state):
+    def store_state(self, update, pieces, real=late.LateState._store_state):
         passes.append(bool(pieces))
-        assert is_unhurried  # Backward is endless.
-        real(self, update, pieces, is_unhurried)
+        real(self, update, pieces)
 
     def on_gradient(self, chunk):
         self._needed_at.setdefault(chunk, math.inf if in_time else 0)
 
     with (
         planning_on(card),
-        patch.object(placement, "update_threads", lambda *_: 4),
         patch.multiple(late.LateState, _store_state=store_state, _on_gradient=on_gradient),
     ):
         return observe(partial(fit, name), options, delays=True, **settings), sum(passes)
