@@ -1,6 +1,20 @@
+import gc
+import os
+from pathlib import Path
+
 import pytest
 
 from tests.support.ranks import Ranks
+
+STARTUP = str(Path(__file__).parent / "support" / "startup")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH")]))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_imports():
+    """Or each collection would walk all that the tests so far have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -32,6 +32,8 @@ def free_port():
 
 
 def _serve(rank, size, nodes, port, pipe):
+    gc.freeze()  # A collection would copy every page that this process shares with the fork server.
+    gc.set_threshold(700)  # Python's own, so that finalizers run at the moments that they would for a user.
     per_node = size // nodes
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), WORLD_SIZE=str(size), RANK=str(rank))
     os.environ.update(LOCAL_RANK=str(rank % per_node), NODE_RANK=str(rank // per_node), TEST_NODES=str(nodes))
