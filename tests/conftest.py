@@ -8,6 +8,7 @@ from tests.support.ranks import Ranks
 
 STARTUP = str(Path(__file__).parent / "support" / "startup")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH")]))
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # A thread that spins takes a core from the other test workers.
 
 
 @pytest.fixture(scope="module", autouse=True)
