@@ -14,7 +14,8 @@ from typing import Any
 __all__ = ["DeepSpeedStrategy", "Zero3FabricStrategy", "Zero3Monitor", "Zero3Precision", "Zero3Strategy"]
 
 # Each comes after those that it imports.
-_ADAPTERS = ["lightning_private", "precision", "launching", "checkpoint_files", "checkpoints", "requeue", "averaging"]
+_ADAPTERS = ["lightning_private", "precision", "launching", "checkpoint_files", "checkpoints", "averaging"]
+_ADAPTERS += ["signals.requeue", "signals.sigterm"]
 _ADAPTERS += ["finders.tuning", "finders.range_test", "finders.rewinding", "finders.rate_finder"]
 _ADAPTERS += ["strategy", "monitor", "fabric"]
 

@@ -2,14 +2,13 @@
 
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lightning_zero3.distributed.world import World
 from lightning_zero3.model.construction import building_world
 from lightning_zero3.shards.backings import InStore
 from lightning_zero3.storage.tiers import HOST
@@ -123,7 +122,8 @@ class _Scratch(Private):
 def _written_by(rank: int, parameters: list[Tensor]) -> Iterator[None]:
     backings = (p.zero3_source.backing for p in parameters if isinstance(p, ShardedTensor))
     world = next((each.store.world for each in backings if isinstance(each, InStore)), None) or building_world()
-    _exchange(world, f"`GatheredParameters` of {len(parameters)} parameter(s) for rank {rank}")
+    if world is not None:
+        world.exchange(f"`GatheredParameters` of {len(parameters)} parameter(s) for rank {rank}")
     with ExitStack() as stack:
         for parameter in parameters:
             if isinstance(parameter, ShardedTensor):
@@ -134,9 +134,9 @@ def _written_by(rank: int, parameters: list[Tensor]) -> Iterator[None]:
             raise RuntimeError("A parameter's shape cannot change in `GatheredParameters`. Assign a new parameter.")
         written = [parameter.detach().to(HOST, copy=True) for parameter in parameters]
     for parameter, values in zip(parameters, written, strict=True):
-        _exchange(world, "the end of `GatheredParameters`")  # The broadcast would not notice a rank that has failed.
         message: list[Any] = [values if dist.get_rank() == rank else None]
-        dist.broadcast_object_list(message, rank)
+        with nullcontext() if world is None else world.on_default_group("the end of `GatheredParameters`"):
+            dist.broadcast_object_list(message, rank)
         parameter.data.copy_(message[0])
 
 
@@ -160,8 +160,3 @@ def _in_scratch(parameter: ShardedTensor) -> Iterator[None]:
             parameter.zero3_binding = binding
         source.release_copies()
         source.backing = backing
-
-
-def _exchange(world: World | None, what: str) -> None:
-    if world is not None:
-        world.exchange(what)

@@ -61,7 +61,7 @@ class Watchdog:
         try:
             yield
         except RuntimeError as error:
-            if "gloo" not in str(error).lower() or str(error).startswith("Rank "):
+            if "gloo/transport" not in str(error) or str(error).startswith("Rank "):
                 raise
             self.has_lost_contact = True
             time.sleep(0.1)  # A killed process closes its sockets a moment before it is seen to be dead.

@@ -4,7 +4,8 @@ import os
 import socket
 import uuid
 import weakref
-from collections.abc import MutableSet
+from collections.abc import Iterator, MutableSet
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -69,6 +70,21 @@ class World:
         """As `host_group`, on the default backend."""
         leeway = _NCCL_LEEWAY * is_nccl(dist.group.WORLD)
         return self._group(purpose, None, None, self._timeout + leeway, device_groups)
+
+    @contextmanager
+    def on_default_group(self, what: str, has_met: bool = False) -> Iterator[None]:
+        """Guard a collective on the default group, whose wait we do not run, and which the program may have made.
+
+        The exchange finds a rank that has failed already. For one that freezes later, gloo gets our timeout, and NCCL
+        has the sentinel.
+        """
+        if self.size == 1:
+            yield
+            return
+        if not has_met:
+            self.exchange(what)
+        with collectives.default_group_timing_out(self._timeout), self.watchdog.explaining(what):
+            yield
 
     def enter(self, device: torch.device) -> None:
         """A run begins on `device`."""

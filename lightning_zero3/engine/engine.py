@@ -4,10 +4,10 @@ import atexit
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,8 +24,6 @@ from lightning_zero3.shards.placement import Options
 from lightning_zero3.storage import machine
 from lightning_zero3.storage.tiers import Role, Tier
 from lightning_zero3.tensor.sharded import Bindable
-
-T = TypeVar("T")
 
 
 class Engine:
@@ -60,12 +58,13 @@ class Engine:
             self._init_memory = InitMemory(options.host_bytes, find_folders)
         return sharding_as_built(self.join_world, self._init_memory, options.chunk_bytes)
 
-    def before(self, collective: str, value: T = None, group: Any = None) -> T:  # type: ignore[assignment]
-        """Wait for all ranks, before a collective of Lightning's, in which a failed peer would go unnoticed."""
-        plain: Any = value.clone() if isinstance(value, Bindable) else value
-        if self._world is not None and group in (None, torch.distributed.group.WORLD):
-            self._world.exchange(f"{collective} of Lightning's")
-        return plain
+    @contextmanager
+    def guarding(self, collective: str, value: Any = None, group: Any = None) -> Iterator[Any]:
+        """Guard a collective of Lightning's, in which a failed peer would go unnoticed. Yields `value`, unsharded."""
+        plain = value.clone() if isinstance(value, Bindable) else value
+        world = self._world if group in (None, torch.distributed.group.WORLD) else None
+        with nullcontext() if world is None else world.on_default_group(f"{collective} of Lightning's"):
+            yield plain
 
     def open(
         self,

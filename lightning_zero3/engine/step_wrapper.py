@@ -92,6 +92,5 @@ class StepWrapper(nn.Module):
         if self._world.size > 1:
             ignored = ignored_by_ddp(self.module)
             if buffers := [buffer.detach() for name, buffer in self.module.named_buffers() if name not in ignored]:
-                if not has_met:  # A failed peer would go unnoticed in the broadcast.
-                    self._world.exchange("the broadcast of buffers")
-                torch_private.broadcast_coalesced(buffers)
+                with self._world.on_default_group("the broadcast of buffers", has_met):
+                    torch_private.broadcast_coalesced(buffers)

@@ -16,8 +16,8 @@ def whole_parameters(module: nn.Module) -> dict[str, Tensor]:
 def take_first_ranks_values(parameters: dict[str, Tensor], world: World) -> None:
     """Collective."""
     if parameters and world.size > 1:
-        world.exchange("the broadcast of unsharded weights")
-        torch_private.broadcast_coalesced([parameter.detach() for parameter in parameters.values()])
+        with world.on_default_group("the broadcast of unsharded weights"):
+            torch_private.broadcast_coalesced([parameter.detach() for parameter in parameters.values()])
 
 
 def nbytes_of(parameters: dict[str, Tensor]) -> int:

@@ -189,21 +189,23 @@ class Zero3FabricStrategy(DDPStrategy):
 
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
-        self._engine.before("a barrier")
-        super().barrier(*args, **kwargs)
+        with self._engine.guarding("a barrier"):
+            super().barrier(*args, **kwargs)
 
     @override
     def broadcast(self, obj: T, src: int = 0) -> T:
-        self._engine.before("a broadcast")
-        return super().broadcast(obj, src)
+        with self._engine.guarding("a broadcast"):
+            return super().broadcast(obj, src)
 
     @override
     def all_reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
-        return super().all_reduce(self._engine.before("a reduction", tensor, group), group, reduce_op)
+        with self._engine.guarding("a reduction", tensor, group) as plain:
+            return super().all_reduce(plain, group, reduce_op)
 
     @override
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        return super().all_gather(self._engine.before("an all-gather", tensor, group), group, sync_grads)
+        with self._engine.guarding("an all-gather", tensor, group) as plain:
+            return super().all_gather(plain, group, sync_grads)
 
     @override
     def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from lightning.pytorch.trainer.connectors import accelerator_connector
 from lightning.pytorch.trainer.connectors.signal_connector import _HandlersCompose
 from lightning.pytorch.tuner import tuning
 
-from lightning_zero3.plugins.wrapping import running_within, setting
+from lightning_zero3.plugins.wrapping import overriding, running_within, setting
 
 BackwardSyncControl = _BackwardSyncControl
 SignalHandlers = _HandlersCompose
@@ -56,6 +56,23 @@ def checkpoint_connector(trainer: Trainer) -> Any:
 
 def around_last_hooks_before_update(trainer: Trainer, context: Context) -> AbstractContextManager[None]:
     return running_within(trainer.precision_plugin, "_after_closure", context)
+
+
+def note_sigterm(trainer: Trainer) -> None:
+    trainer._signal_connector.received_sigterm = True
+
+
+def handling_sigterm_by(trainer: Trainer, handler: Callable[[int, Any], None]) -> AbstractContextManager[None]:
+    return overriding(trainer._signal_connector, "_sigterm_notifier_fn", handler)
+
+
+def without_sigterm_broadcasts(trainer: Trainer) -> AbstractContextManager[None]:
+    return overriding(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda: None)
+
+
+def around_what_follows_a_batch(trainer: Trainer, context: Context) -> AbstractContextManager[None]:
+    """What follows is a validation that is due, and then the check for SIGTERM."""
+    return running_within(trainer.fit_loop.epoch_loop, "on_advance_end", context)
 
 
 def is_tuners(finder: Any) -> bool:

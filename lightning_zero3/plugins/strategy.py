@@ -34,7 +34,8 @@ from lightning_zero3.plugins.finders.tuning import allow_tuner_on_one_device, ba
 from lightning_zero3.plugins.launching import device_type_of, prepare_start
 from lightning_zero3.plugins.lightning_private import in_notebook
 from lightning_zero3.plugins.precision import connect, converted, with_scaler
-from lightning_zero3.plugins.requeue import postpone_requeue, serve_requeue
+from lightning_zero3.plugins.signals.requeue import postpone_requeue, serve_requeue
+from lightning_zero3.plugins.signals.sigterm import agreeing_on_sigterm
 from lightning_zero3.plugins.spelling import naming_the_nearest
 
 T = TypeVar("T")
@@ -185,6 +186,8 @@ class Zero3Strategy(DDPStrategy):
             self._callback_changes = changes
             changes.enter_context(averages_off_the_device(trainer, self._engine))
             changes.enter_context(batch_size_finder_allowed(trainer))
+            if self.world_size > 1:
+                changes.enter_context(agreeing_on_sigterm(trainer, self._engine.join_world))
 
     @override
     def setup(self, trainer: Trainer) -> None:
@@ -264,23 +267,25 @@ class Zero3Strategy(DDPStrategy):
 
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
-        self._engine.before("a barrier")
-        super().barrier(*args, **kwargs)
+        with self._engine.guarding("a barrier"):
+            super().barrier(*args, **kwargs)
 
     @override
     def broadcast(self, obj: T, src: int = 0) -> T:
-        self._engine.before("a broadcast")
-        return super().broadcast(obj, src)
+        with self._engine.guarding("a broadcast"):
+            return super().broadcast(obj, src)
 
     @override
     def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
-        if isinstance(tensor, Tensor):
-            tensor = self._engine.before("a reduction", tensor, group)
-        return super().reduce(tensor, group, reduce_op)
+        if not isinstance(tensor, Tensor):
+            return tensor
+        with self._engine.guarding("a reduction", tensor, group) as plain:
+            return super().reduce(plain, group, reduce_op)
 
     @override
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        return super().all_gather(self._engine.before("an all-gather", tensor, group), group, sync_grads)
+        with self._engine.guarding("an all-gather", tensor, group) as plain:
+            return super().all_gather(plain, group, sync_grads)
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:

@@ -4,9 +4,11 @@ import re
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from functools import wraps
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -34,6 +36,22 @@ def all_gather_each(group: dist.ProcessGroup, results: list[Tensor], shards: lis
 def rendezvous_store() -> dist.Store:
     """The key-value store through which the ranks found each other."""
     return dist.distributed_c10d._get_default_store()
+
+
+@contextmanager
+def default_group_timing_out(timeout: timedelta) -> Iterator[None]:
+    """Give the default group's gloo backend, if it has one for the CPU, this timeout for the block."""
+    if not dist.is_initialized() or "cpu:gloo" not in dist.get_backend_config():
+        yield
+        return
+    backend = dist.distributed_c10d._get_default_group()._get_backend(torch.device("cpu"))
+    gloo: Any = getattr(backend, "wrapped_pg", backend)  # `TORCH_DISTRIBUTED_DEBUG=DETAIL` wraps it.
+    own = gloo.options._timeout
+    gloo._set_default_timeout(timeout)
+    try:
+        yield
+    finally:
+        gloo._set_default_timeout(own)
 
 
 @contextmanager

@@ -12,13 +12,14 @@ from unittest.mock import patch
 import pytest
 import torch
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import nn
 
 from lightning_zero3.distributed.world import World
 from lightning_zero3.ops.native import NativeKernels
 from lightning_zero3.shards.reader import ShardReader
 from tests.support.oracle import DDP, OFFLOADED, ON_DEVICE, STARVED, WIDTH, Program, assert_same, make_trainer, observe
-from tests.support.ranks import DEVICE
+from tests.support.ranks import DEVICE, ON_GPU, Ranks
 
 
 def fit(program, options=STARVED, **settings):
@@ -90,6 +91,94 @@ def test_the_timeout_holds_while_the_rendezvous_store_is_frozen(ranks):
     _, seconds = ranks(2).run(_seconds_to_fail)
     ranks(2).close()
     assert seconds < 8
+
+
+class FreezesBetweenBatches(Program):
+    def on_train_batch_end(self, *_):
+        if self.global_rank == 1:
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+
+class FreezesInALightningCollective(Program):
+    def on_train_start(self):
+        if self.global_rank == 1:  # This process is not used again.
+            torch.distributed.barrier = lambda **_: os.kill(os.getpid(), signal.SIGSTOP)
+        self.trainer.strategy.barrier()
+
+
+class FreezesInTheBroadcastOfBuffers(Program):
+    def extend(self):
+        self.register_buffer("count", torch.zeros(1))
+
+    def on_train_batch_end(self, *_):
+        if self.global_rank == 1:  # This process is not used again.
+            torch.distributed._broadcast_coalesced = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def _fit_once_warm(program, **settings):
+    fit(Program, max_steps=1)  # What is slow the first time must not meet the short timeout.
+    fit(program, {"timeout": 3}, **settings)
+
+
+@pytest.mark.parametrize(
+    ("program", "place"),
+    [
+        (FreezesBetweenBatches, "the end of a training batch"),
+        (FreezesInALightningCollective, "a barrier of Lightning's"),
+        (FreezesInTheBroadcastOfBuffers, "the broadcast of buffers"),
+    ],
+)
+def test_the_timeout_holds_on_a_default_group_that_has_a_longer_one(program, place):
+    pool = Ranks(2)
+    pool.run(time.time)
+    (_, failure), _ = pool.outcomes(_fit_once_warm, program, only=0, limit_s=60)
+    last_line = failure.strip().splitlines()[-1]
+    assert "(the `timeout`)" in last_line and (ON_GPU or place in last_line), failure
+
+
+class WaitsLongerThanWeWould(Program):
+    def on_train_start(self):
+        self.trainer.strategy.barrier()
+        time.sleep(4 * self.global_rank)
+        torch.distributed.barrier()
+
+
+@pytest.mark.skipif(ON_GPU, reason="only gloo's timeout is changed")
+def test_the_programs_own_collectives_keep_their_timeout(ranks):
+    assert ranks(2).outcomes(_fit_once_warm, WaitsLongerThanWeWould, max_steps=1) == [(None, None)] * 2
+
+
+class ReducesAsGlooCannot(Program):
+    def on_train_start(self):
+        self.trainer.strategy.reduce(torch.ones(1), reduce_op=torch.distributed.ReduceOp.BAND)
+
+
+@pytest.mark.skipif(ON_GPU, reason="the message is gloo's")
+def test_a_mistake_in_a_lightning_collective_keeps_its_message(ranks):
+    for failure in failures(ranks(2), ReducesAsGlooCannot):
+        assert "Cannot use ReduceOp.BAND" in failure.strip().splitlines()[-1]
+
+
+class IsTerminated(Program):
+    def on_before_backward(self, loss):
+        if self.global_step == 2 and self.global_rank in self.signalled:
+            time.sleep(0.2 * self.global_rank)  # The other rank has launched its next collective by then.
+            signal.raise_signal(signal.SIGTERM)
+
+
+def _step_saved_at_sigterm(folder, signalled):
+    model, saving = IsTerminated(), OnExceptionCheckpoint(folder)
+    model.signalled = signalled
+    with pytest.raises(SIGTERMException):
+        make_trainer(ON_DEVICE | {"state_dict_type": "sharded"}, [saving], enable_checkpointing=True).fit(model)
+    trainer = make_trainer(ON_DEVICE, max_steps=0, limit_val_batches=0)
+    trainer.fit(Program(), ckpt_path=saving.ckpt_path)
+    return trainer.global_step
+
+
+@pytest.mark.parametrize("signalled", [[0], [1], [0, 1]], ids=str)
+def test_sigterm_to_any_rank_ends_all_after_that_batch(ranks, tmp_path, signalled):
+    assert ranks(2).run(_step_saved_at_sigterm, tmp_path, signalled, limit_s=60) == [3, 3]
 
 
 class IsPruned(Program):
