@@ -1,5 +1,6 @@
 import gc
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,9 @@ from tests.support.ranks import Ranks
 STARTUP = str(Path(__file__).parent / "support" / "startup")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH")]))
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # A thread that spins takes a core from the other test workers.
+# Ranks outnumber the cores. A gloo thread that displaces another on waking then spins on the lock which that one holds.
+with suppress(OSError):  # Some sandboxes have no such policy.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @pytest.fixture(scope="module", autouse=True)
