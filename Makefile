@@ -15,7 +15,7 @@ demo: .venv/package
 	$(BIN)/python examples/language_model.py
 
 test: .venv/tools
-	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/tools
 	$(BIN)/python -m ruff check .

@@ -14,6 +14,13 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # A thread that spins takes
 with suppress(OSError):  # Some sandboxes have no such policy.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
+LONGEST = ("test_launch", "test_examples", "test_export_hf", "test_any_model", "test_residency", "test_random_programs")
+
+
+def pytest_collection_modifyitems(items):
+    """Each file goes to one worker. A long one at the end would leave the others idle."""
+    items.sort(key=lambda item: item.path.stem not in LONGEST)
+
 
 @pytest.fixture(scope="module", autouse=True)
 def frozen_imports():
