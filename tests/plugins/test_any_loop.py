@@ -281,5 +281,6 @@ def _resources_after_each_of_many_trainers():
 
 @pytest.mark.parametrize("size", [1, 2])
 def test_many_trainers_leave_nothing_behind(ranks, size):
+    ranks(size).close()  # The counts are the whole process's, and would include what other tests still refer to.
     for counts in ranks(size).run(_resources_after_each_of_many_trainers):
         assert counts[-1] == counts[1] and counts[-1][:2] == (0, [])
