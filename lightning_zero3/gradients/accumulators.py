@@ -253,14 +253,11 @@ class Accumulators:
         # An agreed write may not have landed yet.
         self.sums[slot] = Sum(norm(values[in_span.slice]) if are_agreed else _norm_of(buffer.shard[in_shard.slice]))
 
-    def norm(self, slots: Iterable[Slot]) -> float:
-        """The 2-norm of some gradients, over all ranks. Collective, and it blocks: its callers branch on it."""
-        slots = [slot for slot in slots if slot in self.sums]
+    def apply_bounds(self, slots: Iterable[Slot]) -> None:
+        """Settle the gradients that have a pending bound, since their norms do not follow from it. Collective."""
         for slot in slots:
             if self.sums[slot].bound != math.inf:
                 self.settle(slot)
-        own = self.own_norm(slots)
-        return math.sqrt(sum(theirs * theirs for theirs in self.store.world.exchange("the gradients' norm", own)))
 
     def own_norm(self, slots: Iterable[Slot]) -> float:
         """The 2-norm of this rank's shards of some gradients, before any bound."""
@@ -311,7 +308,8 @@ class Accumulators:
     def unscale(self, slots: Sequence[Slot], factor: float) -> bool:
         """Undo a loss scale, and say whether the gradients are finite on all ranks. Collective."""
         self.store.workspace.close()
-        finite = math.isfinite(self.norm(slots))
+        self.apply_bounds(slots)
+        finite = all(self.store.world.exchange("the check for an overflow", math.isfinite(self.own_norm(slots))))
         for slot in slots:
             self.sums[slot].multiply(factor)
         return finite

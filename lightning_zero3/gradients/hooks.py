@@ -1,8 +1,8 @@
 """Takes gradients from autograd: straight into the accumulators with one rank, through a reduction with several."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -16,8 +16,6 @@ from lightning_zero3.shards.chunk import Chunk, Slot
 from lightning_zero3.shards.store import ShardStore
 from lightning_zero3.tensor.sharded import ShardedTensor, plain_gradient, set_plain_gradient
 from lightning_zero3.tensor.view import flat_in_order_of, shown_in
-
-T = TypeVar("T")
 
 _MOST_WAITING_BYTES = 64 << 20
 
@@ -66,7 +64,7 @@ class GradientHooks:
             if self._reduction is not None:
                 self._finish_reduction()
             elif not self._is_deferring:
-                self.collect()
+                self.collect("the gradients that backward has left")
             self.assigned.hand_back()
         finally:
             self._reduction, self._is_deferring = None, False
@@ -106,10 +104,10 @@ class GradientHooks:
         elif self._reducer is None and (not gradient.requires_grad or self.has_sum(owner.slot)):
             self.accumulators.add(owner.slot, owner.take_gradient())  # type: ignore[arg-type]
 
-    def collect(self, message: T = None) -> Sequence[T]:  # type: ignore[assignment]
-        """Take the gradients that `backward` has not. Call it before gradients are used together. Collective.
+    def collect(self, what: str, message: Callable[[], Any] = lambda: None) -> Sequence[Any]:
+        """Take the gradients that `backward` has not. Call it before they are used for `what`. Collective.
 
-        Returns each rank's `message`, which is not our business: sending it here saves an exchange.
+        Returns each rank's `message()` from after that. It is not our business: sending it here saves an exchange.
         """
         self._workspace.close()
         self.assigned.find_shared()
@@ -117,15 +115,15 @@ class GradientHooks:
         if self._reducer is None:
             for owner in waiting:
                 self.receive(owner)
-            return [message]
+            return [message()]
         waiting += [self.owners[slot] for slot in self.local.sums]
-        have_any, messages = zip(
-            *self._world.exchange("the use of the gradients", (bool(waiting), message)), strict=True
-        )
-        if any(have_any):
-            self._begin_reduction([owner for owner in waiting if not _is_sparse(owner)], syncs=True)
-            self._finish_reduction()
-        return messages
+        own = (True, None) if waiting else (False, message())
+        have_any, messages = zip(*self._world.exchange(what, own), strict=True)
+        if not any(have_any):
+            return messages
+        self._begin_reduction([owner for owner in waiting if not _is_sparse(owner)], syncs=True)
+        self._finish_reduction()
+        return self._world.exchange(what, message())
 
     def has_sum(self, slot: Slot) -> bool:
         return slot in (self.accumulators.sums if self._reduction is None else self._reduction.had_gradient)

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from lightning_zero3.gradients.hooks import GradientHooks
-from lightning_zero3.model.parameter import binding_of
+from lightning_zero3.model.parameter import binding_of, bindings_of
 from lightning_zero3.shards.chunk import Slot
 
 
 def total_norm(hooks: GradientHooks, parameters: Iterable[Tensor]) -> float:
     """Return the 2-norm of their gradients. Collective."""
-    norm = _norm(hooks, *_gradients(hooks, parameters))
+    norm, _, _ = _norm(hooks, list(parameters))
     hooks.assigned.hand_back()
     return norm
 
@@ -22,8 +22,7 @@ def clip_by_norm(
     hooks: GradientHooks, parameters: Iterable[Tensor], limit: float, error_if_nonfinite: bool = False
 ) -> float:
     """As `torch.nn.utils.clip_grad_norm_`. Collective."""
-    slots, plain = _gradients(hooks, parameters)
-    norm = _norm(hooks, slots, plain)
+    norm, slots, plain = _norm(hooks, list(parameters))
     if error_if_nonfinite and not math.isfinite(norm):
         raise RuntimeError(
             "The gradients' norm is non-finite. To clip them all the same, set `error_if_nonfinite=False`."
@@ -40,7 +39,8 @@ def clip_by_norm(
 
 def clip_by_value(hooks: GradientHooks, parameters: Iterable[Tensor], limit: float) -> None:
     """As `torch.nn.utils.clip_grad_value_`. Collective."""
-    slots, plain = _gradients(hooks, parameters)
+    hooks.collect("clipping by value")
+    slots, plain = _split(hooks, parameters)
     for slot in slots:
         total = hooks.accumulators.sums[slot]
         total.bound = min(total.bound, limit)
@@ -49,13 +49,24 @@ def clip_by_value(hooks: GradientHooks, parameters: Iterable[Tensor], limit: flo
     hooks.assigned.hand_back()
 
 
-def _norm(hooks: GradientHooks, slots: list[Slot], plain: list[Tensor]) -> float:
-    return math.hypot(hooks.accumulators.norm(slots), float(torch.nn.utils.get_total_norm(plain)) if plain else 0)
+def _norm(hooks: GradientHooks, parameters: list[Tensor]) -> tuple[float, list[Slot], list[Tensor]]:
+    """Return the norm, and what `_split` does. It blocks, since its callers branch on it."""
+    accumulators = hooks.accumulators
+
+    def summed() -> list[Slot]:
+        return [bound.slot for bound in bindings_of(parameters) if bound.slot in accumulators.sums]
+
+    if any(total.bound != math.inf for total in accumulators.sums.values()):
+        hooks.collect("the norm of clamped gradients")
+        accumulators.apply_bounds(summed())
+    everyones = hooks.collect("the gradients' norm", lambda: accumulators.own_norm(summed()))
+    slots, plain = _split(hooks, parameters)
+    of_plain = float(torch.nn.utils.get_total_norm(plain)) if plain else 0
+    return math.hypot(math.sqrt(sum(theirs * theirs for theirs in everyones)), of_plain), slots, plain
 
 
-def _gradients(hooks: GradientHooks, parameters: Iterable[Tensor]) -> tuple[list[Slot], list[Tensor]]:
+def _split(hooks: GradientHooks, parameters: Iterable[Tensor]) -> tuple[list[Slot], list[Tensor]]:
     """Split the gradients into sums, and ordinary ones: those of tensors outside the module, or with a graph."""
-    hooks.collect()
     slots, plain = [], []
     for parameter in parameters:
         bound = binding_of(parameter)

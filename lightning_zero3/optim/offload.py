@@ -217,7 +217,8 @@ class OffloadOptimizer:
         if self._hooks.hidden:  # They have begun: torch runs its hooks twice if someone has patched the class's `step`.
             return
         lone_writes = self._store.lone_writes
-        lone_writes.settle(self._hooks.collect(lone_writes.dtypes), self._weights)
+        everyones = self._hooks.collect("the start of the optimizer step", lambda: lone_writes.dtypes)
+        lone_writes.settle(everyones, self._weights)
         if self._fused is not None and self._fuses_at_once:
             with torch.no_grad():
                 self._hooks.hidden.update(self._fused.step())
@@ -248,7 +249,7 @@ class OffloadOptimizer:
         """Around torch's look at one group, in which its step must find only what the fused route has left."""
         if group is fused.optimizer.param_groups[0]:
             self._own_step_context.close()
-            self._hooks.collect()
+            self._hooks.collect("the step of a wrapped optimizer")
             self._taken = fused.step()
             self._enter_own_step()
         self._hooks.hidden.update(self._taken)

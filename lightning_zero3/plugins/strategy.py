@@ -133,7 +133,7 @@ class Zero3Strategy(DDPStrategy):
         self._engine = Engine(options, read_timeout(timeout), self._connect)
         self._checkpoints = Checkpoints(self, self._engine, exclude_frozen_parameters, state_dict_type)
         self._rate_finder, self._wanted_start = RateFinder(auto_lr_find), read_start_method(start_method)
-        self._callback_changes: ExitStack | None = None
+        self._trainer_changes: ExitStack | None = None
         super().__init__(
             accelerator,
             parallel_devices,
@@ -183,7 +183,7 @@ class Zero3Strategy(DDPStrategy):
         super().setup_environment()
         if self.lightning_module is not None:
             trainer, changes = self.lightning_module.trainer, ExitStack()
-            self._callback_changes = changes
+            self._trainer_changes = changes
             changes.enter_context(averages_off_the_device(trainer, self._engine))
             changes.enter_context(batch_size_finder_allowed(trainer))
             if self.world_size > 1:
@@ -318,7 +318,7 @@ class Zero3Strategy(DDPStrategy):
     @override
     def teardown(self) -> None:
         self._checkpoints.files.finish_saving(quietly=self._engine.has_failed)  # If it raises, we are called again.
-        changes, self._callback_changes = self._callback_changes, None
+        changes, self._trainer_changes = self._trainer_changes, None
         if changes is not None:
             changes.close()
         if isinstance(self.model, StepWrapper):

@@ -253,6 +253,12 @@ class ClearsAlone(Program):
             self.net[0].bias.grad = None
 
 
+class ClipsAlone(Program):
+    def configure_gradient_clipping(self, optimizer, *_, **__):
+        if self.global_rank == 0:
+            self.clip_gradients(optimizer, 0.1)
+
+
 class StepsItsOwnShare(Program):
     def configure_optimizers(self):
         return torch.optim.RAdam([self.net[2 * self.global_rank].weight])
@@ -273,6 +279,7 @@ class BuildsAnotherModel(Program):
     ("program", "cause"),
     [
         (ClearsAlone, "disagree about which parameters"),
+        (ClipsAlone, "to the gradients' norm"),
         (StepsItsOwnShare, "state for net.2.weight"),
         (BroadcastsALoneWrite, "a collective on the gradient of net.0.bias"),
         (BuildsAnotherModel, "rank 0 has extra.weight (torch.float32"),

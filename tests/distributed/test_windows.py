@@ -72,3 +72,21 @@ def test_a_larger_one_takes_a_request_for_several_chunks(ranks):
     counts = _run(ranks, CHUNKS - 7)
     assert "sent by the host" not in counts and CHUNKS < counts["chunks"] < 3 * CHUNKS
     assert counts["requests"] <= counts["chunks"] / 3
+
+
+def _exchanges_in_the_last_step():
+    whats = []
+
+    def gather(channel, shard, what, *args, real=ControlChannel.gather):
+        whats.append(what)
+        return real(channel, shard, what, *args)
+
+    with patch.object(ControlChannel, "gather", gather):
+        observe(Program.main, ON_DEVICE, max_steps=4, limit_val_batches=0, gradient_clip_val=0.01)
+    *_, before, last = (index for index, what in enumerate(whats) if what == "the start of a training step")
+    return whats[before:last]
+
+
+def test_a_clipped_step_of_a_model_that_fits_takes_eight_exchanges(ranks):
+    for whats in ranks(2).run(_exchanges_in_the_last_step):
+        assert "the gradients' norm" in whats and len(whats) <= 8, whats

@@ -3,6 +3,7 @@
 import os
 import time
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -27,19 +28,19 @@ class LanguageModel(workload.LanguageModel):
 
     def on_train_start(self) -> None:
         self.recorder.details = self.details
-        with suppress(AttributeError):  # Another version of the package still runs, with its norms "not seen".
+        with suppress(ImportError, AttributeError):  # Another version still runs, with its norms "not seen".
             self._listen_to_norms()
 
     def _listen_to_norms(self) -> None:
         """No public name gives the norm that clipping takes. Reading `p.grad` for one would fetch every gradient."""
-        accumulators = self.trainer.strategy._engine.run.hooks.accumulators
-        take_norm = accumulators.norm
+        clipping = import_module("lightning_zero3.optim.clipping")
+        clip = clipping.clip_by_norm
 
-        def norm(*args: Any, **kwargs: Any) -> Any:
-            self.recorder.add_norm(result := take_norm(*args, **kwargs))
-            return result
+        def listening(*args: Any, **kwargs: Any) -> float:
+            self.recorder.add_norm(norm := clip(*args, **kwargs))
+            return norm
 
-        accumulators.norm = norm
+        clipping.clip_by_norm = listening
 
     def details(self) -> dict[str, Any]:
         kernels = Path(os.environ.get("TRITON_CACHE_DIR", Path.home() / ".triton" / "cache"))
