@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import runpy
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ from corpus import CorpusError, docstrings_by_module, python_reference, read_col
 from tests.support import oracle
 from tests.support.hugging_face import TEXT
 from tests.support.quantized import save_base
+from tests.support.ranks import ON_GPU
 
 ROOT = Path(__file__).parents[1]
 CONFIGS = sorted((ROOT / "configs").glob("*.yaml"))
@@ -36,7 +38,8 @@ def save_tiny_bert(folder, causal):
 def _run(script, *arguments, devices=1):
     sys.argv = [script, *map(str, arguments), f"--trainer.devices={devices}", "--trainer.enable_progress_bar=false"]
     if torch.distributed.get_world_size() > 1:
-        sys.argv.append("--trainer.accelerator=cpu")  # A test machine has one GPU at most.
+        accelerator = "tests.support.oracle.SharedCard" if ON_GPU else "CPUAccelerator"
+        sys.argv.append(f"--trainer.accelerator={json.dumps({'class_path': accelerator})}")
     with contextlib.redirect_stdout(io.StringIO()) as output:
         runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")
     return output.getvalue()

@@ -7,7 +7,10 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import torch.distributed as dist
+
 from lightning_zero3 import torch_private
+from lightning_zero3.distributed.launches import is_nccl
 from lightning_zero3.distributed.node_status import NodeStatus
 from lightning_zero3.distributed.rendezvous import Rendezvous
 from lightning_zero3.storage.waits import Cause, waiting_for
@@ -18,6 +21,10 @@ _CHECK_INTERVAL_S = 0.5
 LOCKSTEP = (
     "Every rank must build the same model, run backward and the optimizer step, and write to gradients and "
     "optimizer state, in the same order: move any such call out of an `if trainer.is_global_zero` block."
+)
+_NCCL_ORDER = (
+    " Or a GPU is stuck behind an asynchronous collective that the other ranks launch later: NCCL needs one order on "
+    "all ranks, so launch it at the same point on each."
 )
 
 
@@ -105,6 +112,7 @@ class Watchdog:
         return TimeoutError(
             f"Rank {self.rank} waited {self._timeout_s:g} s (the `timeout`) for {what}"
             f"{f', and ranks {absent} never came to it' if absent else ''}. {LOCKSTEP}"
+            f"{_NCCL_ORDER if is_nccl(dist.group.WORLD) else ''}"
         )
 
 

@@ -245,6 +245,7 @@ def test_a_lone_writer_gives_up_at_the_timeout(ranks):
         "waited 3 s (the `timeout`) for a write to the gradient of net.0.bias (13 elements), and ranks [1] never"
         in first
     )
+    assert ("asynchronous collective" in first) == ON_GPU
 
 
 class ClearsAlone(Program):
