@@ -114,7 +114,7 @@ def _assumptions(
             training.sequence > (shape.longest_sequence or training.sequence),
             f"The model takes sequences longer than the {shape.longest_sequence} tokens of its config.",
         ),
-        (training.base, "bitsandbytes has quantized the linear layers but the head, and the rest keeps its dtype."),
+        (training.base, "bitsandbytes has quantized the linear layers, but not the head or any that the config skips."),
         (training.base == "nf4" != shape.base, "NF4's scales are quantized too."),
         (training.optimizer == "muon", "Muon has the layers' matrices, and AdamW the rest."),
         (

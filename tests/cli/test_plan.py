@@ -4,6 +4,7 @@ import json
 import sys
 
 import pytest
+import torch
 
 from benchmarks import plan_accuracy
 from lightning_zero3.cli import main
@@ -145,6 +146,7 @@ def test_activations_go_to_the_host_only_as_far_as_they_do_not_fit(plan, tmp_pat
         ({"load_in_4bit": True, "bnb_4bit_use_double_quant": True}, "NF4"),
         ({"load_in_4bit": True}, None),
         ({"load_in_8bit": True}, "int8"),
+        ({"load_in_4bit": True, "llm_int8_skip_modules": ["lm_head", "model.layers.1.mlp", "q_proj"]}, None),
     ],
 )
 def test_a_quantized_base_has_the_bytes_that_bitsandbytes_gives_it(plan, tmp_path, settings, flag):
@@ -169,6 +171,15 @@ def test_a_quantized_base_cannot_be_trained_and_an_unknown_one_is_reported(plan,
     assert "An nf4 base cannot be trained" in capsys.readouterr().err
     saved(tmp_path / "config.json", SMALL | {"quantization_config": {"quant_method": "gptq"}})
     assert any("'gptq', is not bitsandbytes'" in text for text in plan(tmp_path, *CARD)["assumptions"])
+
+
+def test_a_config_whose_layers_differ(plan, tmp_path):
+    import transformers
+
+    transformers.AutoConfig.for_model("gemma4_text").save_pretrained(tmp_path)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(tmp_path))
+    assert plan(tmp_path, "--gpu=H100", "--host-memory=256GB")["model"]["parameters"] == model.num_parameters()
 
 
 def test_muon_has_one_moment_for_the_layers_and_pays_for_newton_schulz(plan, tmp_path):

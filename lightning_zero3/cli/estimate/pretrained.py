@@ -28,15 +28,18 @@ def shape_of_pretrained(name: str) -> Shape:
     settings = read_json(_config_file(name))
     try:
         config = configs.model_config(settings)
-        shape = _shape(config, _build(transformers, config), settings.get("tie_word_embeddings") is False)
+        model = _build(transformers, config)
+        shape = _shape(config, model, settings.get("tie_word_embeddings") is False)
     except Exception as error:  # A model's constructor may raise anything at a config that it does not like.
         raise ValueError(f"Cannot plan {name!r}: {str(error).rstrip('.')}. {_WAY_OUT}") from error
-    return _as_quantized(shape, settings.get("quantization_config"))
+    return _as_quantized(shape, model, settings.get("quantization_config"))
 
 
-def _as_quantized(shape: Shape, settings: object) -> Shape:
+def _as_quantized(shape: Shape, model: Any, settings: object) -> Shape:
     if not isinstance(settings, dict):
         return shape
+    if isinstance(skipped := settings.get("llm_int8_skip_modules"), list):
+        shape = replace(shape, linear_numel=_linear_numel(model, list(map(str, skipped))))
     if settings.get("load_in_4bit") or settings.get("_load_in_4bit"):  # FP4 takes as many bytes.
         nbytes = BASES["nf4"] if settings.get("bnb_4bit_use_double_quant") else 1 / 2 + 4 / 64
         return replace(shape, base="nf4", base_bytes=nbytes)
@@ -62,7 +65,7 @@ def _config_file(name: str) -> Path:
 
 
 def _build(transformers: Any, config: Any) -> nn.Module:
-    text = config.get_text_config()
+    text = _of_one_layer(config.get_text_config())
     if not all(_first(text, key) for key in ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")):
         raise ValueError("it is not a transformer of text, so its activations are not known")
     named = getattr(transformers, (config.architectures or [""])[0], None)
@@ -75,7 +78,7 @@ def _build(transformers: Any, config: Any) -> nn.Module:
 
 
 def _shape(config: Any, model: Any, untied: bool) -> Shape:
-    text = config if config.is_encoder_decoder else config.get_text_config()
+    text = _of_one_layer(config if config.is_encoder_decoder else config.get_text_config())
     hidden, heads, layers = text.hidden_size, text.num_attention_heads, text.num_hidden_layers
     if config.is_encoder_decoder:
         layers += _first(text, "num_decoder_layers", "decoder_layers") or layers
@@ -89,7 +92,6 @@ def _shape(config: Any, model: Any, untied: bool) -> Shape:
     query_width, key_width = heads * head_width, (_first(text, "num_key_value_heads") or heads) * head_width
     norms = [name for name, module in model.named_modules() if type(module).__name__.endswith("Norm")]
     normed = sum({"q_norm": query_width, "k_norm": key_width}.get(name.rpartition(".")[2], hidden) for name in norms)
-    linear = (module for module in model.modules() if type(module).__name__ in ("Linear", "Conv1D"))
     shape = Shape(
         numels=tuple(numels),
         layers=layers,
@@ -103,7 +105,7 @@ def _shape(config: Any, model: Any, untied: bool) -> Shape:
         more_normed_width=max((normed - hidden) // layers - 2 * hidden, 0),
         activation_copies=5 if activation in _WRITTEN_OUT else 2,
         longest_sequence=_first(text, "max_position_embeddings"),
-        linear_numel=sum(module.weight.numel() for module in linear if module is not head),
+        linear_numel=_linear_numel(model, []),
     )
     tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding) or module is head}
     found = sum(parameter.numel() for parameter in model.parameters() if parameter not in tables)
@@ -115,6 +117,22 @@ def _shape(config: Any, model: Any, untied: bool) -> Shape:
         f"layers of width {hidden:,} that every token passes through."
     )
     return replace(shape, assumptions=(rough,))
+
+
+def _linear_numel(model: Any, skipped: list[str]) -> int:
+    """Count the weights of the linear layers, but for the head and those that have a `skipped` part in their names."""
+    head = model.get_output_embeddings()
+    return sum(
+        module.weight.numel()
+        for name, module in model.named_modules()
+        if type(module).__name__ in ("Linear", "Conv1D") and module is not head
+        if not any(f".{part}." in f".{name}." for part in skipped)
+    )
+
+
+def _of_one_layer(text: Any) -> Any:
+    """A config whose layers differ refuses to give one value for all. The first layer then stands for them."""
+    return text.per_layer_config[0] if getattr(text, "is_heterogeneous", False) else text
 
 
 def _first(config: Any, *keys: str) -> int | None:
