@@ -70,6 +70,11 @@ def plan(checkpoint: Mapping[str, Any], dtype: torch.dtype | None, prefix: str, 
     """Choose the tensors to write. Of tied names only the first is kept, since transformers expects the embedding's."""
     key = chosen_key(checkpoint, key)
     tensors = {name: value for name, value in checkpoint[key].items() if isinstance(value, Tensor)}
+    if made_of_parts := [name for name, tensor in tensors.items() if has_parts(tensor)]:
+        raise ValueError(
+            f"{listed(made_of_parts)} are tensor subclasses, such as quantized weights, which safetensors cannot hold. "
+            "Use --format hf, or a checkpoint that was saved with `exclude_frozen_parameters`."
+        )
     prefix = prefix and prefix.removesuffix(".") + "."
     new_names, masters = _renamed(list(tensors), prefix), _masters_under(key, checkpoint)
     tied: dict[Hashable, list[str]] = {}
@@ -86,6 +91,11 @@ def plan(checkpoint: Mapping[str, Any], dtype: torch.dtype | None, prefix: str, 
         f"These do not start with {prefix!r}, and keep their names": [n for n in tensors if not n.startswith(prefix)],
     }
     return Plan(entries, ties, [f"{what}: {listed(names)}." for what, names in notable.items() if names])
+
+
+def has_parts(value: object) -> bool:
+    """Whether it is a tensor subclass that is made of other tensors, as torchao's are."""
+    return hasattr(value, "__tensor_flatten__") and not isinstance(value, ShardedTensor)
 
 
 def write(plan: Plan, file: IO[bytes], on_progress: Callable[[int], object]) -> None:

@@ -22,7 +22,7 @@ from lightning_zero3.tensor.view import blank_like, flat_in_order_of
 
 _SAMPLE_NUMEL = 8
 # The run that resumes may have another precision: a step of bf16, and the smallest step of fp16.
-_RELATIVE_TOLERANCE, _ABSOLUTE_TOLERANCE = 2**-7, 2**-24
+RELATIVE_TOLERANCE, ABSOLUTE_TOLERANCE = 2**-7, 2**-24
 
 
 class FirstValues(NamedTuple):
@@ -143,7 +143,7 @@ def _is_as_noted(layer: nn.Module, parameter: Tensor, note: Mapping[str, Any]) -
 
 def _are_alike(own: Mapping[str, Any], note: Mapping[str, Any]) -> bool:
     return own["shape"] == note["shape"] and all(
-        math.isclose(ours, noted, rel_tol=_RELATIVE_TOLERANCE, abs_tol=_ABSOLUTE_TOLERANCE)
+        math.isclose(ours, noted, rel_tol=RELATIVE_TOLERANCE, abs_tol=ABSOLUTE_TOLERANCE)
         or (math.isnan(ours) and math.isnan(noted))
         for ours, noted in zip(own["sample"], note["sample"], strict=True)
     )

@@ -9,6 +9,7 @@ from torch import nn
 
 Record = dict[str, str]  # By kind: "model", "generation" and "adapter".
 DEFAULT_GENERATION = "default generation"  # In place of a "generation" that nobody chose, and so yields to any other.
+MERGED = "merged"  # Present if the adapter was merged into the weights, and also kept.
 
 
 def records_of(module: nn.Module, prefix: str = "") -> dict[str, Record]:
@@ -35,4 +36,6 @@ def _record(model: Any) -> Record:
     with suppress(Exception):  # Also if there are none, or several, which cannot be exported.
         (adapter,) = model.peft_config.values()
         record["adapter"] = json.dumps(adapter.to_dict(), default=sorted)
+        if any(getattr(layer, "merged_adapters", None) for layer in model.modules()):
+            record[MERGED] = "true"
     return record

@@ -101,7 +101,8 @@ def _check_not_scripted(module: nn.Module, parameters: dict[str, Tensor]) -> Non
 def _sharing_error(first: str, second: str) -> ValueError:
     return ValueError(
         f"The parameters {first} and {second} share memory, which sharding would undo. Tie them by using one "
-        "Parameter (`a.weight = b.weight`), or give each its own memory with `.clone()`."
+        "Parameter (`a.weight = b.weight`), or give each its own memory with `.clone()`. PEFT shares it for adapters "
+        "on tied embeddings, unless `ensure_weight_tying=False`."
     )
 
 

@@ -107,3 +107,6 @@ def test_export_gives_the_adapter_or_merges_it_into_the_unquantized_base(ranks, 
     load = transformers.AutoModelForCausalLM.from_pretrained
     wanted = peft.PeftModel.from_pretrained(load(bases[0]), tmp_path / "adapter").merge_and_unload()
     torch.testing.assert_close(load(tmp_path / "merged").state_dict(), wanted.state_dict())
+
+    assert main(["export", str(path), str(tmp_path / "b"), *flags, "--merge-lora", "--base-model", str(bases[1])]) == 1
+    assert "is not the base that the checkpoint was trained on" in capsys.readouterr().err

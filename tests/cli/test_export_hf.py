@@ -279,6 +279,63 @@ def test_a_checkpoint_with_the_adapter_alone(tmp_path, capsys, name):
     assert "nothing shows that this base" in capsys.readouterr().err
 
 
+def _train_and_merge(folder, options):
+    (trainer := make_trainer(options, max_steps=3, limit_val_batches=0)).fit(program := FineTune(folder / "base", True))
+    program.net.merge_adapter()
+    trainer.save_checkpoint(folder / "a.ckpt")
+    return program.net.eval()(input_ids=TOKENS).logits.detach()
+
+
+@pytest.mark.parametrize("options", [{}, {"exclude_frozen_parameters": True}], ids=str)
+def test_an_adapter_that_was_merged_already_counts_once(ranks, tmp_path, options):
+    built(LLAMA).save_pretrained(tmp_path / "base")
+    (wanted,) = ranks(1).run(_train_and_merge, tmp_path, options)
+    assert status_of(tmp_path, "--merge-lora") == 0
+    torch.testing.assert_close(loaded(tmp_path / "out")(input_ids=TOKENS).logits, wanted, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("init", ["pissa_niter_4", "OLoRA"])
+def test_a_base_that_the_adapters_start_rewrote_must_be_in_the_checkpoint(tmp_path, capsys, init):
+    built(LLAMA).save_pretrained(tmp_path / "base")
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    save(tmp_path, model := as_if_trained(adapted(base, init_lora_weights=init)))
+    assert_same_logits(loaded(exported(tmp_path, "--merge-lora")), model)
+    trained = {f"net.{name}": p.detach() for name, p in model.named_parameters() if p.requires_grad}
+    torch.save({"state_dict": trained}, tmp_path / "a.ckpt")
+    assert status_of(tmp_path, "--config", tmp_path, "--merge-lora", output="b") == 1
+    assert f"`init_lora_weights='{init}'` has changed the base" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("configs", "cause"),
+    [
+        ([peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)], "only LoRA"),
+        ([peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)], "only LoRA"),
+        ([peft.IA3Config()], "only LoRA"),
+        ([peft.LoraConfig(), peft.LoraConfig()], '"default", "reference". Only one'),
+    ],
+)
+def test_other_adapters_are_refused_at_once(tmp_path, capsys, configs, cause):
+    model = peft.get_peft_model(built(LLAMA), configs[0])
+    for config in configs[1:]:
+        model.add_adapter("reference", config)
+    save(tmp_path, model)
+    assert status_of(tmp_path, "--config", tmp_path / "config.json") == 1 and cause in capsys.readouterr().err
+
+
+def test_a_base_of_torchaos(tmp_path, capsys):
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    built(LLAMA).save_pretrained(tmp_path / "base")
+    model = as_if_trained(adapted(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")))
+    quantized = deepcopy(model)
+    quantize_(quantized, Int8WeightOnlyConfig(), lambda _, name: name.endswith("base_layer"))
+    save(tmp_path, quantized)
+    assert_same_logits(loaded(exported(tmp_path, "--merge-lora", "--trust-checkpoint")), model)
+    assert main(["export", str(tmp_path / "a.ckpt"), str(tmp_path / "a.safetensors"), "--trust-checkpoint"]) == 1
+    assert "are tensor subclasses" in capsys.readouterr().err
+
+
 def test_a_head_that_the_config_does_not_describe_is_refused(tmp_path, capsys):
     (model := built(LLAMA)).lm_head = torch.nn.Linear(16, VOCABULARY)
     save(tmp_path, model)

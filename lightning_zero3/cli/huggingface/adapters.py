@@ -1,6 +1,5 @@
 """Takes a LoRA adapter out of a model, or merges it into the weights. PEFT does the arithmetic, a layer at a time."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
 from dataclasses import replace
@@ -27,17 +26,16 @@ from lightning_zero3.cli.huggingface.weights import (
 
 Fetch = Callable[[Iterable[str]], Weights]  # By the names of the model as it was trained.
 
+_REWRITING_INITS = ("pissa", "corda", "astra", "olora", "loftq", "lora_ga")  # They leave a residual in the base.
+
 
 class Adapter:
-    def __init__(self, settings: Settings, names: Iterable[str]) -> None:
+    def __init__(self, settings: Settings, name: str) -> None:
         if (kind := str(settings.get("peft_type")).upper()) != "LORA":
             raise ValueError(f"The adapter's config is for {kind}, and only LoRA can be exported with --format hf.")
         if settings.get("megatron_config"):
             raise ValueError("The adapter's config has a megatron_config, which would import a module that it names.")
-        found = {match[1] for name in names if (match := re.search(r"\.lora_(?:embedding_)?A\.([^.]+)", name))}
-        if len(found) > 1:
-            raise ValueError(f"The checkpoint has the adapters {listed(sorted(found))}. Only one can be exported.")
-        self.name = found.pop()
+        self.name = name
         try:
             saved = {key: value for key, value in settings.items() if key != "runtime_config"}
             self._config: Any = peft.PeftConfig.from_peft_type(**saved | {"peft_type": kind})
@@ -49,6 +47,16 @@ class Adapter:
         config.init_lora_weights, config.base_model_name_or_path = True, None  # PiSSA and others would need values.
         config.inference_mode = False  # So that `requires_grad` says what was trained.
         return peft.get_peft_model(model, config, self.name)
+
+    def require_unchanged_base(self, is_merged: bool) -> None:
+        """Call before merging into weights that cannot be compared with those that were trained with."""
+        init = str(self._config.init_lora_weights)
+        if is_merged or init.lower().startswith(_REWRITING_INITS):
+            cause = "`merge_adapter`" if is_merged else f"`init_lora_weights={init!r}`"
+            raise ValueError(
+                f"{cause} has changed the base, and the checkpoint does not have those weights unquantized. Leave "
+                "--merge-lora out, load that adapter with PEFT, and call `merge_and_unload`."
+            )
 
     def saved_names(self, adapted: Any) -> dict[str, str]:
         """Map the names in the adapter's file to those of the model as it was trained."""
@@ -65,14 +73,17 @@ class Adapter:
         config.save_pretrained(str(folder), auto_mapping_dict=None if config.task_type else model_class)
 
 
-def merged(adapted: Any, bare: Any, fetch: Fetch) -> Weights:
-    """Return the weights of the model without adapters that computes what the adapted one does."""
+def merged(adapted: Any, bare: Any, fetch: Fetch, is_merged: bool) -> Weights:
+    """Return the weights of the model without adapters that computes what the adapted one does.
+
+    If it `is_merged`, the base layers have the adapter in them already.
+    """
     model, wanted = adapted.get_base_model(), bare.state_dict()
     weights = fetch(name for name in model.state_dict() if ".original_module." not in name)  # Its copy was trained.
     results: Weights = {}
     for prefix, layer in _adapted_layers(model, ""):
         inputs = {name: weights.pop(prefix + name) for name in layer.state_dict()}
-        results |= _merged_layer(layer, inputs, bare_name(prefix))
+        results |= _merged_layer(layer, inputs, bare_name(prefix), is_merged)
     results |= {bare_name(name): entry for name, entry in weights.items()}
     if results.keys() != wanted.keys():
         raise ValueError(
@@ -91,7 +102,7 @@ def _adapted_layers(module: nn.Module, prefix: str) -> Iterator[tuple[str, Any]]
             yield from _adapted_layers(child, f"{prefix}{name}.")
 
 
-def _merged_layer(skeleton: Any, inputs: Weights, prefix: str) -> Weights:
+def _merged_layer(skeleton: Any, inputs: Weights, prefix: str, is_merged: bool) -> Weights:
     dtype = main_dtype(blanks_of(inputs).values()) or torch.float32
     exact = torch.promote_types(dtype, torch.float32)
 
@@ -100,8 +111,8 @@ def _merged_layer(skeleton: Any, inputs: Weights, prefix: str) -> Weights:
         values = {name: export.read(replace(entry, dtype=exact)) for name, entry in inputs.items()}
         layer.load_state_dict(values, assign=True)
         if hasattr(layer, "unload_and_optionally_merge_module"):
-            layer.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
-        else:
+            layer.unload_and_optionally_merge_module(merge=not is_merged, safe_merge=False, adapter_names=None)
+        elif not is_merged:
             layer.merge()
         return layer.get_base_layer().state_dict(prefix=prefix)
 

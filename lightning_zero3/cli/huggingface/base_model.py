@@ -23,6 +23,36 @@ _DTYPES = {code: dtype for dtype, code in export.CODES.items()}
 
 def left_out(model: Any, notes: Mapping[str, Any], source: Repository, dtype: torch.dtype) -> Weights:
     """Return the noted weights of `model`, in `dtype`. Each is compared with its note's sample when it is read."""
+    base = _loaded(model, source, dtype)
+    if unlike := [name for name in notes if name not in base or list(base[name].tensor.shape) != notes[name]["shape"]]:
+        raise not_the_base(source, f"it lacks {listed(unlike)}, or has other shapes")
+
+    def checked(name: str) -> Entry:
+        def read() -> dict[str, Tensor]:
+            weight = nn.Parameter(export.read(base[name]), requires_grad=False)
+            if "sample" in notes[name] and frozen.differing(nn.ParameterList([weight]), {"0": notes[name]}):
+                raise not_the_base(source, f"its {name} has other values")
+            return {name: weight}
+
+        return computed({name: blank(notes[name]["shape"], base[name].dtype)}, read)[name]
+
+    alike: dict[tuple[int, str], Entry] = {}  # Tied weights stay one object, unless they differed in training.
+    return {name: alike.setdefault((id(base[name]), str(notes[name])), checked(name)) for name in notes}
+
+
+def compare(model: Any, matrices: Weights, source: Repository, dtype: torch.dtype) -> bool | None:
+    """Say whether the base has a row of any of these frozen matrices, or return None if none can be compared."""
+    base, verdict = _loaded(model, source, dtype), None
+    for name, entry in matrices.items():
+        if name in base and base[name].tensor.shape[1:] == entry.tensor.shape[1:]:  # A vocabulary may have grown.
+            row = min(len(entry.tensor), len(base[name].tensor)) // 2
+            ours, theirs = (export.read(each)[row].float() for each in (entry, base[name]))
+            if verdict := torch.allclose(ours, theirs, frozen.RELATIVE_TOLERANCE, frozen.ABSOLUTE_TOLERANCE):
+                break
+    return verdict
+
+
+def _loaded(model: Any, source: Repository, dtype: torch.dtype) -> Weights:
     if "quantization_config" in (source.configs().model or {}):
         raise ValueError(f"The base model {source.name!r} is quantized. Give --base-model what it was made from.")
     stored: Weights = {}
@@ -32,23 +62,10 @@ def left_out(model: Any, notes: Mapping[str, Any], source: Repository, dtype: to
     for name, original in model.all_tied_weights_keys.items():  # A file has either one of a tied pair.
         if tied := base.get(original) or base.get(name):
             base = {name: tied, original: tied} | base
-    if unlike := [name for name in notes if name not in base or list(base[name].tensor.shape) != notes[name]["shape"]]:
-        raise _not_the_base(source, f"it lacks {listed(unlike)}, or has other shapes")
-
-    def checked(name: str) -> Entry:
-        def read() -> dict[str, Tensor]:
-            weight = nn.Parameter(export.read(base[name]), requires_grad=False)
-            if "sample" in notes[name] and frozen.differing(nn.ParameterList([weight]), {"0": notes[name]}):
-                raise _not_the_base(source, f"its {name} has other values")
-            return {name: weight}
-
-        return computed({name: blank(notes[name]["shape"], base[name].dtype)}, read)[name]
-
-    alike: dict[tuple[int, str], Entry] = {}  # Tied weights stay one object, unless they differed in training.
-    return {name: alike.setdefault((id(base[name]), str(notes[name])), checked(name)) for name in notes}
+    return base
 
 
-def _not_the_base(source: Repository, why: str) -> ValueError:
+def not_the_base(source: Repository, why: str) -> ValueError:
     return ValueError(
         f"{source.name!r} is not the base that the checkpoint was trained on: {why}. Give that one with --base-model. "
         "If the program made or changed frozen weights, export a whole model from a checkpoint that has them."

@@ -12,7 +12,7 @@ import torch
 
 from lightning_zero3.checkpoint import export, extension
 from lightning_zero3.checkpoint.matching import listed
-from lightning_zero3.checkpoint.pretrained import DEFAULT_GENERATION, Record
+from lightning_zero3.checkpoint.pretrained import DEFAULT_GENERATION, MERGED, Record
 from lightning_zero3.cli.documents import read_json
 from lightning_zero3.cli.huggingface import configs, conversions, skeleton
 from lightning_zero3.cli.huggingface.base_model import INDEX, SINGLE_FILE
@@ -24,6 +24,9 @@ from lightning_zero3.cli.huggingface.weights import Weights, blanks_of, main_dty
 from lightning_zero3.model import bnb
 
 _WRAPPERS = re.compile(r"(^|(?<=\.))(_orig_mod|_forward_module)\.")  # Of `torch.compile` and of Fabric.
+_LORA = re.compile(r"\.lora_(?:embedding_)?A\.([^.]+)")
+_ANY_ADAPTER = re.compile(r"\.base_layer\.|\bprompt_encoder\.[^.]+\.embedding\.")
+_BY_PEFT = "Load the checkpoint into your module, and call the model's `save_pretrained`."
 
 
 @dataclass(frozen=True)
@@ -38,22 +41,18 @@ class Request:
 
 
 def contents_of(checkpoint: Mapping[str, Any], request: Request) -> Contents:
-    plan = export.plan(checkpoint, request.dtype, "", request.key)
-    entries = {entry.name: entry for entry in plan.entries}
-    entries |= {name: entries[first] for name, first in plan.ties.items()}
-    saved = {_WRAPPERS.sub("", name): entry for name, entry in entries.items()}
-    notes = {_WRAPPERS.sub("", n): note for n, note in extension.part(checkpoint, "frozen").items() if n not in entries}
-    saved, notes = _without_quantized(saved, notes)
+    saved, notes = _saved_and_left_out(checkpoint, request)
     within = request.prefix and _WRAPPERS.sub("", request.prefix.removesuffix(".") + ".")
     shapes = {name: tuple(entry.tensor.shape) for name, entry in saved.items()}
     shapes |= {name: tuple(note["shape"]) for name, note in notes.items()}
 
-    lora_names = [name for name in shapes if name.startswith(within) and re.search(r"\.lora_(embedding_)?A\.", name)]
-    given, base = _configs(request, _records(checkpoint, request.key, within), has_lora=bool(lora_names))
+    lora_name = _name_of_lora([name for name in shapes if name.startswith(within)])
+    records = _records(checkpoint, request.key, within)
+    given, base = _configs(request, records, has_lora=bool(lora_name))
     if given.adapter:
         configs.library("peft", "A checkpoint with LoRA")
         from lightning_zero3.cli.huggingface import adapters
-    adapter = adapters.Adapter(given.adapter, lora_names) if given.adapter else None
+    adapter = adapters.Adapter(given.adapter, lora_name) if given.adapter and lora_name else None
     model = skeleton.find(_model_config(given), shapes, within, adapter.put_into if adapter else None)
     trained = Trained(model, saved, notes, base, request.dtype)
     warnings = _about(model, [name for name in shapes if name.startswith(within)])
@@ -64,14 +63,45 @@ def contents_of(checkpoint: Mapping[str, Any], request: Request) -> Contents:
         warnings += trained.beyond_the_adapter(set(names.values()), _count_stepped(checkpoint))
         what = f"a LoRA adapter for {model.class_name}"
         return Contents(what, weights, True, lambda folder: adapter.save_config(model.bare, folder), warnings)
-    weights = adapters.merged(model.adapted, model.bare, trained.weights) if adapter else trained.weights(model.shapes)
+    is_merged = any(MERGED in record for record in records.values())
+    if adapter and any("sample" not in note for note in trained.notes.values()):
+        adapter.require_unchanged_base(is_merged)
+    fetch = trained.weights
+    weights = adapters.merged(model.adapted, model.bare, fetch, is_merged) if adapter else fetch(model.shapes)
     if request.base_model and not trained.notes:
         warnings.append("No weight is taken from --base-model, since the checkpoint has them all.")
     if any("packed" in note for note in trained.notes.values()):
-        warnings.append("The adapter was trained on a quantized base, and is merged into the unquantized one.")
-    elif any("sample" not in note for note in trained.notes.values()):
-        warnings.append("The checkpoint has the adapter alone, so nothing shows that this base is the one it had.")
+        warnings.append(
+            "The adapter was trained on a quantized base, and is merged into the unquantized one."
+            if adapter
+            else "The base's unquantized weights replace the quantized ones, so whatever was merged into those is lost."
+        )
+    if trained.notes and not trained.confirms_base(_count_stepped(checkpoint)):
+        warnings.append("The checkpoint has no frozen weight to compare, so nothing shows that this base is its own.")
     return _whole_model(model, weights, given.generation, warnings)
+
+
+def _saved_and_left_out(checkpoint: Mapping[str, Any], request: Request) -> tuple[Weights, dict[str, Any]]:
+    """Return the checkpoint's weights, and the notes of those that it left out or that are quantized."""
+    state = checkpoint[key := export.chosen_key(checkpoint, request.key)]
+    packed = {name: {"shape": list(each.shape), "packed": {}} for name, each in state.items() if export.has_parts(each)}
+    plain = {name: value for name, value in state.items() if name not in packed}
+    plan = export.plan({**checkpoint, key: plain}, request.dtype, "", key)
+    entries = {entry.name: entry for entry in plan.entries}
+    entries |= {name: entries[first] for name, first in plan.ties.items()}
+    notes = {name: note for name, note in extension.part(checkpoint, "frozen").items() if name not in entries} | packed
+    saved = {_WRAPPERS.sub("", name): entry for name, entry in entries.items()}
+    return _without_quantized(saved, {_WRAPPERS.sub("", name): note for name, note in notes.items()})
+
+
+def _name_of_lora(names: list[str]) -> str | None:
+    """Return the name of the LoRA adapter that these weights have, if any. Raise for other adapters."""
+    found = sorted({match[1] for name in names if (match := _LORA.search(name))})
+    if len(found) > 1:
+        raise ValueError(f"The checkpoint has the adapters {listed(found)}. Only one can be exported. {_BY_PEFT}")
+    if not found and (adapted := list(filter(_ANY_ADAPTER.search, names))):
+        raise ValueError(f"The checkpoint has an adapter, at {listed(adapted)}, and only LoRA is exported. {_BY_PEFT}")
+    return next(iter(found), None)
 
 
 def _without_quantized(saved: Weights, notes: dict[str, Any]) -> tuple[Weights, dict[str, Any]]:

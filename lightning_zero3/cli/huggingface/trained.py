@@ -46,11 +46,11 @@ class Trained:
 
     def beyond_the_adapter(self, in_adapter: Collection[str], stepped: int) -> list[str]:
         """Return warnings if the adapter on its base would not be the trained model. `stepped` parameters had state."""
-        parameters = dict(self._model.adapted.get_base_model().named_parameters())
+        parameters = self._parameters()
         leaves_out_frozen = any(note.get("packed") != {} for note in self.notes.values())
         kept = [name for name in self.saved if name in parameters and name not in in_adapter and leaves_out_frozen]
         warnings = []
-        if kept or stepped > sum(parameter.requires_grad for parameter in parameters.values()) + self._others:
+        if kept or self._has_trained_more(stepped):
             warnings.append(
                 f"Weights outside the adapter seem to have been trained{f': {listed(kept)}' * bool(kept)}. The adapter "
                 "lacks them, and --merge-lora keeps them."
@@ -64,6 +64,26 @@ class Trained:
             except ValueError as error:
                 warnings.append(f"The adapter may not suit its base. {error}")
         return warnings
+
+    def confirms_base(self, stepped: int) -> bool:
+        """Say whether anything in the checkpoint shows that the base is its own. Raise if it shows the opposite."""
+        if any("sample" in note for note in self.notes.values()):  # Each is checked as it is read.
+            return True
+        frozen = [name for name, each in self._parameters().items() if each.ndim > 1 and not each.requires_grad]
+        matrices = {bare_name(name): self.saved[name] for name in frozen if name in self.saved}
+        assert self._base is not None
+        verdict = base_model.compare(self._model.bare, matrices, self._base, self._run_dtype)
+        if verdict is False and not self._has_trained_more(stepped):
+            raise base_model.not_the_base(self._base, f"its {listed(matrices)} have other values")
+        return bool(verdict)
+
+    def _parameters(self) -> dict[str, Any]:
+        """Those of a model with an adapter, whose `requires_grad` says what that trains. Otherwise there are none."""
+        adapted = self._model.adapted
+        return {} if adapted is None else dict(adapted.get_base_model().named_parameters())
+
+    def _has_trained_more(self, stepped: int) -> bool:
+        return stepped > sum(parameter.requires_grad for parameter in self._parameters().values()) + self._others
 
     def _taken_from(self, base: Repository, names: list[str]) -> Weights:
         notes = {bare_name(name): self.notes[name] for name in names}
