@@ -51,6 +51,13 @@ class Sum:
     def is_pending(self) -> bool:
         return self.scale != 1 or self.bound != math.inf
 
+    def settled(self, values: Tensor) -> Tensor:
+        """Return a copy of what the buffer holds, in full precision, with the scale and bound applied."""
+        values = values.to(master_dtype(values.dtype), copy=True)
+        if self.scale != 1:
+            values.mul_(self.scale)
+        return values if self.bound == math.inf else values.clamp_(-self.bound, self.bound)
+
     def multiply(self, factor: float) -> None:
         self.scale *= factor
         if self.bound != math.inf:
@@ -238,11 +245,23 @@ class Accumulators:
         self.drain()
         total, buffer = self.sums[slot], self.buffers[slot.chunk]
         values = self.store.reader.fetch(buffer, slot.span, device).wait()
-        if total.is_pending:
-            values = values.to(master_dtype(buffer.dtype)) * total.scale
-            if total.bound != math.inf:
-                values.clamp_(-total.bound, total.bound)
-        return values.to(dtype)
+        return (total.settled(values) if total.is_pending else values).to(dtype)
+
+    def copy_of(self, slots: Sequence[Slot]) -> Tensor:
+        """The sums of neighbours on a lone rank's device, with the first one's scale and bound."""
+        self.drain()
+        return self.sums[slots[0]].settled(self._view_of(slots))
+
+    def replace(self, slots: Sequence[Slot], values: Tensor) -> None:
+        """Store what `copy_of` gave."""
+        self.mirrors.invalidate(self.buffers[slots[0].chunk])
+        self._view_of(slots).copy_(values)
+        self.sums |= {slot: Sum(None) for slot in slots if slot in self.sums}
+        self._device_is_adding = True
+
+    def _view_of(self, slots: Sequence[Slot]) -> Tensor:
+        self.store.reader.wait(buffer := self.buffers[slots[0].chunk])
+        return buffer.view(Span(slots[0].span.start, slots[-1].span.stop))
 
     def write(self, name: str, slot: Slot, values: Tensor, are_agreed: bool) -> None:
         self.drain()

@@ -27,6 +27,7 @@ from lightning_zero3.optim import unfused
 from lightning_zero3.optim.fused import FusedStep
 from lightning_zero3.optim.inner import InnerOptimizers
 from lightning_zero3.optim.known import recipe_for
+from lightning_zero3.optim.lending import Lender
 from lightning_zero3.planning.planner import FixedPlanner
 from lightning_zero3.planning.working_memory import WorkingMemory
 from lightning_zero3.shards.chunk import InSlot, Slot
@@ -57,7 +58,7 @@ class OffloadOptimizer:
         self._planner, self._working = planner, working
         self._store = hooks.accumulators.store
         self._own_step_context = ExitStack()
-        self._stepped_by_itself = False
+        self._lender, self._stepped_by_itself, self._has_stepped = Lender(optimizer, hooks), False, False
         self._overridden_step = vars(optimizer).get("step")  # A scheduler's wrapper, usually.
         own_step = optimizer.step
 
@@ -112,6 +113,7 @@ class OffloadOptimizer:
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As the optimizer's own, which would cast all state to its parameter's dtype and device. Collective."""
+        self._store.workspace.close()
         parameters = {
             number: parameter
             for saved, group in zip(state_dict.get("param_groups", ()), self.optimizer.param_groups, strict=False)
@@ -191,6 +193,7 @@ class OffloadOptimizer:
         finally:
             self._after_own_step()
         self._hooks.assigned.hand_back()
+        self._has_stepped = True
         if self._stepped_by_itself:
             unfused.shard_state(self._store, self.optimizer, self._bound(), after_step=True)
         return result
@@ -228,8 +231,11 @@ class OffloadOptimizer:
         elif not self._taken:  # Otherwise the fused route is expected to plan, as it did last time.
             with self._planner.step({}):
                 pass
+        is_fused_within = self._inner.fused or (self._fused is not None and not self._fuses_at_once)
         self._taken = []
         self._enter_own_step()
+        if self._has_stepped and not is_fused_within:  # State that the first step makes is sharded at once.
+            self._lender.lend(self._bound())
 
     def _fusing_from_within(self) -> AbstractContextManager[object]:
         if self._fused is None:
@@ -259,6 +265,7 @@ class OffloadOptimizer:
             self._hooks.hidden.clear()
 
     def _enter_own_step(self) -> None:
+        self._store.workspace.close()  # Another optimizer's step may have called this one.
         self._stepped_by_itself = True
         self._own_step_context.enter_context(waiting_for(Cause.OPTIMIZER))
         self._own_step_context.enter_context(self._planner.own_step())

@@ -128,7 +128,7 @@ class InSlot(InStore):
 
     @property
     def copies_lazily(self) -> bool:  # type: ignore[override]
-        return not self.slot.chunk.weight.is_exposed
+        return not self.slot.chunk.weight.is_exposed and not self.store.workspace.has_lent(self.slot)
 
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]

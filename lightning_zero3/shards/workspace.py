@@ -36,7 +36,9 @@ class Workspace:
         self._world, self._streams, self._one_job = world, streams, one_job
         self._read: dict[Hashable, Tensor] = {}  # Oldest first. They may be a cache's memory.
         self._written: dict[Hashable, tuple[Stored, Tensor]] = {}
-        self._read_bytes = self._written_bytes = self._limit_bytes = 0
+        self._lent: dict[Hashable, Tensor] = {}  # Copies that their lender stores. See optim/lending.py.
+        self._end_loan: Callable[[], None] | None = None
+        self._read_bytes = self._written_bytes = self._lent_bytes = self._limit_bytes = 0
         self._thread: int | None = None  # The one that runs the step.
         self.unaliased: Container[Hashable] = ()  # Resident weights whose memory no ordinary tensor shows meanwhile.
 
@@ -46,7 +48,7 @@ class Workspace:
 
     @property
     def nbytes(self) -> int:
-        return self._read_bytes + self._written_bytes
+        return self._read_bytes + self._written_bytes + self._lent_bytes
 
     def open(self, limit_bytes: int, unaliased: Container[Hashable]) -> None:
         """Collective."""
@@ -57,8 +59,13 @@ class Workspace:
     def close(self) -> None:
         """Store what has been written, if it is open. Collective."""
         if self.is_open:
-            self._thread = None
-            self._store()
+            end_loan, self._end_loan = self._end_loan, None
+            try:
+                if end_loan is not None:
+                    end_loan()
+            finally:
+                self._thread, self._lent, self._lent_bytes = None, {}, 0
+                self._store()
 
     def abandon(self) -> None:
         """Close after an error. Several ranks lose what they have written, since the others may not come."""
@@ -79,10 +86,12 @@ class Workspace:
             self._read_bytes -= values.nbytes
         if (entry := self._written.pop(key, None)) is not None:
             self._written_bytes -= entry[1].nbytes
+        if (values := self._lent.pop(key, None)) is not None:
+            self._lent_bytes -= values.nbytes
 
     def written(self, key: Hashable) -> Tensor | None:
         entry = self._written.get(key) if self._written else None
-        return entry and entry[1]
+        return entry[1] if entry else self._lent.get(key) if self._lent else None
 
     def read(self, key: Hashable, fetch: Callable[[], Tensor]) -> Tensor:
         if (values := self._read.get(key)) is None:
@@ -92,7 +101,23 @@ class Workspace:
         return values
 
     def has_room(self, nbytes: int) -> bool:
-        return self._written_bytes + nbytes <= self._limit_bytes
+        return self._written_bytes + self._lent_bytes + nbytes <= self._limit_bytes
+
+    def can_lend(self, nbytes: int) -> bool:
+        """Half of the room stays for other copies, and for what operators on whole lists of tensors make."""
+        return self.has_room(2 * nbytes)
+
+    def has_lent(self, key: Hashable) -> bool:
+        return key in self._lent
+
+    def begin_loan(self, end: Callable[[], None]) -> None:
+        """`end` is called when the workspace closes."""
+        self._end_loan = end
+
+    def lend(self, key: Hashable, values: Tensor) -> None:
+        """Make reads and writes go to `values`, until they are forgotten."""
+        self._lent[key] = values
+        self._lent_bytes += values.nbytes
 
     def keep(self, stored: Stored, values: Tensor) -> None:
         """Take `values`, which from now on are written in place."""
@@ -103,7 +128,7 @@ class Workspace:
 
     def store_if_crowded(self) -> None:
         """Call between operators. Collective."""
-        if 4 * self._written_bytes > 3 * self._limit_bytes:
+        if 4 * self._written_bytes > 3 * (self._limit_bytes - self._lent_bytes):
             self._store()
 
     def _make_room(self) -> None:

@@ -65,6 +65,14 @@ def other_references(tensor: Tensor) -> int:
     return tensor._use_count() - 1  # type: ignore[attr-defined]
 
 
+def is_in_a_graph(tensor: Tensor) -> bool:
+    """Whether it has a `grad_fn`. Asking raises for a view from under `no_grad` whose base has changed since."""
+    try:
+        return tensor.grad_fn is not None
+    except RuntimeError:
+        return False
+
+
 def is_wrapping_in_parameter() -> bool:
     """Whether the method that asks was called by `nn.Parameter(tensor)`."""
     return sys._getframe(2).f_code is torch.nn.Parameter.__new__.__code__

@@ -14,7 +14,7 @@ from lightning_zero3.shards.backings import InBuffer
 from tests.support.optimizers import Optimized, fit_quietly
 from tests.support.oracle import (
     NO_WRAPPER,
-    ON_DEVICE,
+    ROOMY,
     Program,
     assert_matches_ddp,
     assert_same,
@@ -56,8 +56,7 @@ class Devious(optim.Optimizer):
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize("make", [Devious, partial(optim.NAdam, eps=1e-2, foreach=True)], ids=["devious", "foreach"])
 def test_any_room_gives_ddps_numbers(ranks, size, make):
-    on_device = ON_DEVICE | {"device_memory": "1MB"}
-    assert_matches_ddp(ranks(size), partial(fit_quietly, make), *ROOMS, on_device, delays=True, **SHORT)
+    assert_matches_ddp(ranks(size), partial(fit_quietly, make), *ROOMS, ROOMY, delays=True, **SHORT)
 
 
 class UsesTheRunInMidStep(Program):
@@ -81,7 +80,7 @@ class UsesTheRunInMidStep(Program):
 
 @pytest.mark.parametrize("size", [1, 2])
 def test_clipping_and_saving_within_the_step(ranks, size):
-    assert_matches_ddp(ranks(size), UsesTheRunInMidStep.main, {}, **SHORT)
+    assert_matches_ddp(ranks(size), UsesTheRunInMidStep.main, {}, ROOMY, **SHORT)
 
 
 class WatchesResidentWeights(Program):
@@ -106,7 +105,7 @@ class WatchesResidentWeights(Program):
 
 
 def test_resident_weights_stay_up_to_date(ranks):
-    assert_matches_ddp(ranks(1), WatchesResidentWeights.main, ON_DEVICE | {"device_memory": "1MB"}, **SHORT)
+    assert_matches_ddp(ranks(1), WatchesResidentWeights.main, ROOMY, **SHORT)
 
 
 class RunsBackwardInMidStep(Program):
@@ -129,8 +128,9 @@ class RunsBackwardInMidStep(Program):
         see("gradient", weight.grad)
 
 
-def test_a_plain_backward_within_the_step(ranks):
-    wanted, got = (ranks(1).run(observe, RunsBackwardInMidStep.main, options, **SHORT) for options in (NO_WRAPPER, {}))
+@pytest.mark.parametrize("options", [{}, ROOMY])
+def test_a_plain_backward_within_the_step(ranks, options):
+    wanted, got = (ranks(1).run(observe, RunsBackwardInMidStep.main, each, **SHORT) for each in (NO_WRAPPER, options))
     assert_same(wanted, got)
 
 

@@ -25,6 +25,7 @@ WIDTH = 6
 STARVED = {"chunk_size": 256, "device_memory": 0}  # A chunk for each parameter, and no cache.
 CROWDED = {"chunk_size": 512, "device_memory": 4096}  # A cache that prefetches, and evicts all the time.
 ON_DEVICE = {"offload_parameters": "none", "offload_optimizer": "none", "chunk_size": 1024}
+ROOMY = ON_DEVICE | {"device_memory": "1MB"}  # An optimizer's own step gets ordinary tensors.
 OFFLOADED = {"offload_parameters": "cpu", "offload_optimizer": "cpu"}
 DDP = None
 NO_WRAPPER = "no wrapper"  # The reference on one rank, for what DDP itself cannot do.
