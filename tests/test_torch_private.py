@@ -240,7 +240,7 @@ def test_saved_tensor_hooks_go_beneath_others_and_step_aside_for_torch_func():
     packed, inputs = [], torch.ones(2, requires_grad=True)
 
     def pack(tensor):
-        packed.append(saved_tensors.is_saving_for_function())
+        packed.append(saved_tensors.inputs_of_saving_function() is not None)
         return tensor.detach()
 
     with saved_tensors.hooking_outermost(pack, torch.clone):

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from lightning_zero3 import torch_private
 from lightning_zero3.activations.pool import HostPool
-from lightning_zero3.activations.saved import Block, Saved, Whereabouts
+from lightning_zero3.activations.saved import Block, Saved, Whereabouts, can_be_freed
 from lightning_zero3.shards.store import ShardStore
 from lightning_zero3.torch_private import compiler, saved_tensors
 
@@ -125,13 +125,16 @@ class ActivationOffload:
             self._pool.release()
 
     def _pack(self, tensor: Tensor) -> Saved:
-        if vars(tensor) and saved_tensors.is_saving_for_function() and (names := attributes_lost_by(tensor)):
-            warnings.warn(
-                f"A custom `autograd.Function` has saved a tensor with the attributes {names}, which "
-                "`ctx.saved_tensors` lacks while activations are offloaded. If backward reads them, use "
-                '`offload_activations="none"`.',
-                stacklevel=1,
-            )
+        is_leaf = type(tensor) is Tensor and tensor.requires_grad and not torch_private.is_in_a_graph(tensor)
+        if (is_leaf or vars(tensor)) and (inputs := saved_tensors.inputs_of_saving_function()) is not None:
+            is_own_leaf = is_leaf and not any(tensor is each for each in inputs)  # Of a graph that backward will run.
+            if names := attributes_lost_by(tensor) + ["grad"] * is_own_leaf:
+                warnings.warn(
+                    f"A custom `autograd.Function` has saved a tensor with the attributes {names}, which "
+                    "`ctx.saved_tensors` lacks while activations are offloaded. If backward reads them, use "
+                    '`offload_activations="none"`.',
+                    stacklevel=1,
+                )
         saved = Saved(tensor, self._block_of(tensor), self._order)
         self.send()
         return saved
@@ -152,7 +155,7 @@ class ActivationOffload:
         if not (is_plain and tensor.device == self._store.device and torch_private.has_storage(tensor)):
             return None
         storage = tensor.untyped_storage()
-        if not storage.resizable() or not storage.nbytes() or not self._is_on_own_stream():
+        if not can_be_freed(storage) or not self._is_on_own_stream():
             return None
         if (block := self._blocks.get(id(storage))) is None:
             block = self._blocks[id(storage)] = Block(storage, self._store.streams)

@@ -24,6 +24,12 @@ class Whereabouts(Enum):
     WANTED = auto()  # By backward. It is on the device or on its way there, and stays.
 
 
+def can_be_freed(storage: torch.UntypedStorage) -> bool:
+    """False for memory that numpy or another process has seen."""
+    is_shared = storage.device.type == "cpu" and storage.is_shared()
+    return storage.resizable() and storage.nbytes() > 0 and not is_shared
+
+
 class Block:
     def __init__(self, storage: torch.UntypedStorage, streams: Streams) -> None:
         self._storage, self._streams, self.nbytes = storage, streams, storage.nbytes()
@@ -36,7 +42,7 @@ class Block:
     @property
     def may_leave(self) -> bool:
         is_unshared = torch_private.tensors_on(self._storage) == len(self.users)
-        return self.whereabouts is Whereabouts.ON_DEVICE and is_unshared
+        return self.whereabouts is Whereabouts.ON_DEVICE and is_unshared and can_be_freed(self._storage)
 
     def start_leaving(self, pieces: list[Tensor]) -> None:
         self._transfers = list(map(self._streams.offload, pieces, self._parts_like(pieces)))

@@ -277,8 +277,8 @@ def warn_if_untested(version: str = torch.__version__) -> None:
 
 
 def has_storage(tensor: Tensor) -> bool:
-    """False for the wrappers of `torch.func`, which are of the plain class."""
-    return torch._C._has_storage(tensor)
+    """False for the wrappers of `torch.func`, and the zeros of forward-mode AD, which are of the plain class."""
+    return torch._C._has_storage(tensor) and not tensor._is_zerotensor()
 
 
 def has_memory_to_itself(tensor: Tensor) -> bool:

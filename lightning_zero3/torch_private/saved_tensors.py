@@ -25,10 +25,12 @@ def are_free() -> bool:
     return can_be_hooked() and _innermost() is None
 
 
-def is_saving_for_function() -> bool:
-    """Whether the pack hook that asks was called for a custom `autograd.Function`, and not for an operator."""
+def inputs_of_saving_function() -> tuple[Any, ...] | None:
+    """The arguments of the custom `autograd.Function` for which the asking pack hook was called, or else None."""
     caller = sys._getframe(1).f_back  # None on autograd's own thread, which saves tensors for a second derivative.
-    return caller is not None and caller.f_code is torch.autograd.Function.apply.__code__
+    if caller is None or caller.f_code is not torch.autograd.Function.apply.__code__:
+        return None
+    return (*caller.f_locals["args"], *caller.f_locals["kwargs"].values())
 
 
 @contextmanager

@@ -71,6 +71,19 @@ class WithTorchFunc(Layers):
         return layer(hidden) + 0.1 * torch.func.grad(lambda x: x.sin().sum())(hidden)
 
 
+class WithForwardMode(Layers):
+    def through(self, layer, hidden):
+        return sum(torch.func.jvp(lambda x: (x * hidden).tanh().sin(), (layer(hidden),), (torch.ones_like(hidden),)))
+
+
+class SeenFromOutside(Layers):
+    def through(self, layer, hidden):
+        first, second = layer(hidden).softmax(-1), hidden.softmax(-1)
+        see("logged", float(first.detach().cpu().numpy().max()))
+        second.detach().cpu().share_memory_()
+        return first * 2 + second * 2
+
+
 class WithViews(Layers):
     """One storage is saved through several views, a conjugate among them. RReLU saves its noise before it draws it."""
 
@@ -136,6 +149,8 @@ def _seen_and_departures(program, options, **settings):
         Compiled,
         WithOwnHooks,
         WithTorchFunc,
+        WithForwardMode,
+        SeenFromOutside,
         WithViews,
         WrittenUnseen,
         DifferentiatedTwice,
@@ -271,6 +286,42 @@ def _fit_within_the_users_hooks():
 
 def test_hooks_around_the_whole_run_come_first(ranks):
     assert ranks(1).run(_fit_within_the_users_hooks) == [[]]
+
+
+class WithInnerGraph(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, hidden):
+        with torch.enable_grad():
+            ctx.save_for_backward(leaf := hidden.detach().requires_grad_(), result := leaf.sin())
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        leaf, result = ctx.saved_tensors
+        result.backward(gradient)
+        return leaf.grad
+
+
+class ReadsASavedLeafsGradient(Layers):
+    def through(self, layer, hidden):
+        return layer(hidden) + WithInnerGraph.apply(hidden)
+
+
+class CheckpointsALeaf(Layers):
+    def through(self, layer, hidden):
+        return checkpoint(layer, hidden.detach().requires_grad_(), use_reentrant=True)
+
+
+def _warns_of_a_lost_gradient(program):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        make_trainer(ON_HOST, max_steps=1, limit_val_batches=0).fit(program())
+    return any("the attributes ['grad']" in str(each.message) for each in caught)
+
+
+@pytest.mark.parametrize(("program", "warns"), [(ReadsASavedLeafsGradient, True), (CheckpointsALeaf, False)])
+def test_a_function_that_saves_a_leaf_of_its_own_gets_a_warning(ranks, program, warns):
+    assert ranks(1).run(_warns_of_a_lost_gradient, program) == [warns]
 
 
 class RunsOut(Program):
