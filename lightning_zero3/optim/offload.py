@@ -77,6 +77,7 @@ class OffloadOptimizer:
             self._step_hooks = [before(self._before_own_step), after(self._after_own_step)]
         self._own_load, self._serves_loading = optimizer.load_state_dict, False
         self._take_over_state()
+        unfused.widen_first_state(self._store, optimizer, self._bound())
         optimizers_in_use.add(optimizer)
 
     def needs(self, sums_gradients: bool) -> Counter[Role]:
@@ -137,7 +138,7 @@ class OffloadOptimizer:
             state_dict = state_dict | {"state": state}
         with unfused.showing_masters(self._bound()):
             self._own_load(state_dict)
-        self._take_over_state()
+        self._take_over_state(after_load=True)
 
     def serve_loading(self) -> None:
         """Take over the optimizer's `load_state_dict` too, for programs that call it themselves."""
@@ -281,10 +282,10 @@ class OffloadOptimizer:
         self._own_step_context.close()
         self._hooks.hidden.clear()
 
-    def _take_over_state(self) -> None:
+    def _take_over_state(self, after_load: bool = False) -> None:
         if self._fused is not None and self._fuses_at_once:  # A subclass may mean something else by the same keys.
             self._fused.take_over_state()
-        unfused.shard_state(self._store, self.optimizer, self._bound())
+        unfused.shard_state(self._store, self.optimizer, self._bound(), after_load=after_load)
 
     def _weights(self) -> dict[int, InSlot]:
         """Return all the run's weights by their slots' numbers, ready to be written."""

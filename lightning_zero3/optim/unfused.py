@@ -25,7 +25,7 @@ from lightning_zero3.shards.store import ShardStore
 from lightning_zero3.storage.tiers import Role
 from lightning_zero3.tensor.dispatch import making_state
 from lightning_zero3.tensor.layout import Layout
-from lightning_zero3.tensor.sharded import ShardedTensor, plain_gradient, wrap
+from lightning_zero3.tensor.sharded import ShardedTensor, become, plain_gradient, wrap
 from lightning_zero3.tensor.source import Source
 from lightning_zero3.tensor.view import blank_like, flat_in_order_of
 
@@ -48,11 +48,15 @@ def sharding_new_state(store: ShardStore) -> Iterator[None]:
 
 
 def shard_state(
-    store: ShardStore, optimizer: torch.optim.Optimizer, bound: Iterable[BoundParameter], after_step: bool = False
+    store: ShardStore,
+    optimizer: torch.optim.Optimizer,
+    bound: Iterable[BoundParameter],
+    after_step: bool = False,
+    after_load: bool = False,
 ) -> None:
     """Shard whatever state has its parameter's shape and was made in some other way. Collective.
 
-    16-bit state is widened, unless `after_step`: a step sees fp32 parameters, so it chose 16 bits on purpose.
+    16-bit state is widened, unless after a step or a load: they see fp32 parameters, so they chose it on purpose.
     """
     found = [
         (item.slot, state, key)
@@ -67,7 +71,7 @@ def shard_state(
     for (slot, state, key), *free in zip(found, *store.world.exchange("the sharding of state", own), strict=True):
         if all(free):
             dtype = state[key].dtype
-            dtype = master_dtype(dtype) if dtype == slot.chunk.dtype and not after_step else dtype
+            dtype = master_dtype(dtype) if dtype == slot.chunk.dtype and not (after_step or after_load) else dtype
             state[key] = shard(store, state[key].to(dtype), f"{key} of {slot.name}")
         elif after_step:  # Until then, the step's own variables may be the other owners.
             warnings.warn(
@@ -75,6 +79,16 @@ def shard_state(
                 "neither sharded nor offloaded. To save that memory, make it with `torch.zeros_like(p)` in `step`.",
                 stacklevel=1,
             )
+
+
+def widen_first_state(store: ShardStore, optimizer: torch.optim.Optimizer, bound: Iterable[BoundParameter]) -> None:
+    """Give state that a constructor has made from 16-bit parameters the dtype that the step will show. Collective."""
+    for item in bound:
+        state, dtype = optimizer.state.get(item.parameter), item.slot.chunk.dtype
+        for key, value in state.items() if isinstance(state, dict) and dtype != master_dtype(dtype) else ():
+            backing = value.zero3_source.backing if isinstance(value, ShardedTensor) else None
+            if isinstance(backing, InBuffer) and backing.is_apart and value.dtype == dtype:
+                become(value, shard(store, value.to(master_dtype(dtype)), f"{key} of {item.slot.name}"))
 
 
 def is_per_element(value: object, parameter: Tensor) -> bool:

@@ -149,7 +149,10 @@ def _dtypes_beside_state(operands: list[Any], target: Any) -> Callable[[SourceVi
     """
     views: list[SourceView] = []
     map_views(views.append, operands)
-    if not any(view.zero3_source.backing.is_optimizer_state and view.dtype == torch.float32 for view in views):
+    state: list[Tensor] = [view for view in views if view.zero3_source.backing.is_optimizer_state]
+    if isinstance(target, SourceView) and target.zero3_source.numel == 1:  # A scalar's state is not sharded.
+        state += [each for each in operands if type(each) is Tensor]
+    if not any(each.dtype == torch.float32 for each in state):
         return lambda view: view.dtype
     if type(target) in (Tensor, torch.nn.Parameter) and target.dtype in REST_DTYPE and _state_maker.get() is None:
         return lambda view: target.dtype if view.dtype == torch.float32 else view.dtype

@@ -257,6 +257,49 @@ def test_state_keeps_a_dtype_that_its_step_chose(ranks):
     assert ranks(1).run(_dtypes_of_state) == [{(ShardedTensor, torch.bfloat16)}]
 
 
+class RestoresSixteenBits(InSixteenBits):
+    def decay(self):
+        for parameter, state in self.state.items():
+            state["m"].lerp_(parameter.grad.bfloat16(), 0.5)
+
+    def load_state_dict(self, state_dict):
+        super().load_state_dict(state_dict)
+        for state in self.state.values():
+            state["m"] = state["m"].bfloat16()
+
+
+def _fit_and_resume(trainer):
+    (first := trainer(max_steps=2)).fit(Optimized(RestoresSixteenBits))
+    first.save_checkpoint(path := f"{first.default_root_dir}/a.ckpt")
+    trainer(max_steps=4).fit(Optimized(RestoresSixteenBits), ckpt_path=path)
+
+
+@pytest.mark.parametrize(("size", "options"), [(1, ROOMY), (2, CROWDED)])
+def test_state_keeps_a_dtype_that_its_loader_chose(ranks, size, options):
+    assert_matches_ddp(ranks(size), _fit_and_resume, options, precision="bf16-true", tolerance=2e-2, **SHORT)
+
+
+class LooksAhead(Momentum):
+    """Its constructor copies the weights."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.slow = [parameter.detach().clone() for parameter in self.parameters]
+        for parameter, slow in zip(self.parameters, self.slow, strict=True):
+            self.state[parameter] = {"slow": slow, "m": torch.zeros_like(parameter)}
+
+    def decay(self):
+        super().decay()
+        torch._foreach_lerp_(self.parameters, self.slow, 0.5)
+        torch._foreach_copy_([state["slow"] for state in self.state.values()], self.parameters)
+
+
+@pytest.mark.parametrize(("size", "options"), [(1, ROOMY), (2, CROWDED)])
+def test_state_from_the_constructor_suits_the_masters(ranks, size, options):
+    main = partial(fit_quietly, LooksAhead)
+    assert_matches_ddp(ranks(size), main, options, precision="bf16-true", tolerance=2e-2, **SHORT)
+
+
 class Compiled(Momentum):
     def decay(self):
         torch.compile(_decay, backend="aot_eager", fullgraph=True)([(p.detach(), p.grad) for p in self.parameters])
@@ -307,9 +350,16 @@ class Averaging(optim.SGD):
 
 
 class ValidatesElsewhere(Program):
+    def extend(self):
+        self.scale = torch.nn.Parameter(torch.tensor(1.0))
+
+    def forward(self, inputs):
+        return self.scale * super().forward(inputs)
+
     @classmethod
     def main(cls, trainer):
         (trainer := trainer()).fit(model := cls())
+        del trainer.optimizers[0].state[model.scale]  # Now neither it nor its state is sharded.
         trainer.optimizers[0].move(1.0)
         see("start", model.net[0].weight)
 
