@@ -14,8 +14,9 @@ TRAINER = {"max_epochs": 2, "num_sanity_val_steps": 2, "enable_checkpointing": F
 
 
 class ShuffledBert(L.LightningModule):
-    def __init__(self) -> None:
+    def __init__(self, lr: float = 3e-3) -> None:
         super().__init__()
+        self.lr = lr
         sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 4, "num_attention_heads": 2}
         self.bert = BertForSequenceClassification(BertConfig(vocab_size=50, num_labels=5, **sizes))
 
@@ -36,7 +37,7 @@ class ShuffledBert(L.LightningModule):
         self.log("validation_loss", self.loss(tokens, [3, 1]), sync_dist=True)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters(), 3e-3, eps=1e-4)
+        return torch.optim.AdamW(self.parameters(), self.lr, eps=1e-4)
 
     def train_dataloader(self) -> DataLoader:
         return DataLoader(torch.randint(50, (48, 9), generator=torch.Generator().manual_seed(0)), batch_size=4)

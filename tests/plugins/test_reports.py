@@ -1,5 +1,7 @@
 """The four reports that began this project. Each program is its example in examples/reports."""
 
+from functools import partial
+
 import pytest
 import torch
 from reports import reused_and_unused, tiny_parameters
@@ -16,6 +18,20 @@ def changing_order(trainer):
 
 def test_module_order_changes_between_validation_and_training_and_steps(ranks):
     assert_matches_ddp(ranks(3), changing_order, {}, {"chunk_size": 2048, "device_memory": 16_384})
+
+
+def changing_order_from(rate, trainer):
+    from reports.changing_order import TRAINER, ShuffledBert
+
+    trainer(**TRAINER | {"max_epochs": 1}).fit(model := ShuffledBert(rate))
+    see("rate", model.lr)
+
+
+def test_the_rate_finder_leaves_that_model_as_if_it_had_been_given_the_rate(ranks):
+    got = ranks(3).run(observe, partial(changing_order_from, 0.5), {"auto_lr_find": True})
+    rate = dict(got[0])["rate"]
+    assert rate != 0.5
+    assert_same(ranks(3).run(observe, partial(changing_order_from, rate), {}), got)
 
 
 def state_off_the_gpu(trainer):
