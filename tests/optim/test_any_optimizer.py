@@ -15,6 +15,7 @@ from tests.support.optimizers import Optimized, fit_quietly
 from tests.support.oracle import (
     CROWDED,
     DDP,
+    ON_DEVICE,
     ROOMY,
     Program,
     assert_matches_ddp,
@@ -60,7 +61,7 @@ def edits_in_a_later_hook(optimizer, step, closure):
 
 
 @pytest.mark.parametrize("around", [skips, edits_gradients, steps_twice, edits_in_a_later_hook])
-@pytest.mark.parametrize(("size", "options"), [(1, ROOMY), (2, CROWDED)])
+@pytest.mark.parametrize(("size", "options"), [(1, ON_DEVICE), (1, ROOMY), (2, CROWDED)])
 def test_a_wrapper_decides_what_the_step_sees(ranks, size, options, around):
     assert_matches_ddp(ranks(size), partial(fit_quietly, partial(_wrapped, around)), options, **SHORT)
 
@@ -145,7 +146,7 @@ def _seen_and_fused_steps(cls, options):
 @pytest.mark.parametrize(
     ("cls", "fused"), [(CallsTheInheritedStep, 4), (PassesItsClosureOn, 5), (HoldsItsState, 5), (BorrowsOnlyAHelper, 0)]
 )
-@pytest.mark.parametrize(("size", "options"), [(1, ROOMY), (2, {})])
+@pytest.mark.parametrize(("size", "options"), [(1, ON_DEVICE), (1, ROOMY), (2, {})])
 def test_a_subclass_is_fused_where_it_calls_the_inherited_step(ranks, size, options, cls, fused):
     seen, counts = zip(*ranks(size).run(_seen_and_fused_steps, cls, options), strict=True)
     assert_same([wanted for wanted, _ in ranks(size).run(_seen_and_fused_steps, cls, DDP)], seen)
@@ -243,7 +244,7 @@ class InSixteenBits(Momentum):
 
 @pytest.mark.filterwarnings("ignore:.*neither sharded nor offloaded")
 @pytest.mark.parametrize("make", [InOneBuffer, InASecondList, InASubclass, BesideAViewOfTheWeight])
-@pytest.mark.parametrize(("size", "options"), [(1, ROOMY), (2, CROWDED)])
+@pytest.mark.parametrize(("size", "options"), [(1, ON_DEVICE), (1, ROOMY), (2, CROWDED)])
 def test_state_keeps_its_links(ranks, size, options, make):
     assert_matches_ddp(ranks(size), partial(fit_quietly, make), options, **SHORT)
 
@@ -274,7 +275,7 @@ def _fit_and_resume(trainer):
     trainer(max_steps=4).fit(Optimized(RestoresSixteenBits), ckpt_path=path)
 
 
-@pytest.mark.parametrize(("size", "options"), [(1, ROOMY), (2, CROWDED)])
+@pytest.mark.parametrize(("size", "options"), [(1, ON_DEVICE), (1, ROOMY), (2, CROWDED)])
 def test_state_keeps_a_dtype_that_its_loader_chose(ranks, size, options):
     assert_matches_ddp(ranks(size), _fit_and_resume, options, precision="bf16-true", tolerance=2e-2, **SHORT)
 
@@ -294,7 +295,7 @@ class LooksAhead(Momentum):
         torch._foreach_copy_([state["slow"] for state in self.state.values()], self.parameters)
 
 
-@pytest.mark.parametrize(("size", "options"), [(1, ROOMY), (2, CROWDED)])
+@pytest.mark.parametrize(("size", "options"), [(1, ON_DEVICE), (1, ROOMY), (2, CROWDED)])
 def test_state_from_the_constructor_suits_the_masters(ranks, size, options):
     main = partial(fit_quietly, LooksAhead)
     assert_matches_ddp(ranks(size), main, options, precision="bf16-true", tolerance=2e-2, **SHORT)
@@ -373,7 +374,7 @@ class ValidatesElsewhere(Program):
         self.optimizers().optimizer.move(-1.0)
 
 
-@pytest.mark.parametrize(("size", "options"), [(1, ROOMY), (2, CROWDED)])
+@pytest.mark.parametrize(("size", "options"), [(1, ON_DEVICE), (1, ROOMY), (2, CROWDED)])
 def test_16_bit_weights_mix_with_state_outside_the_step(ranks, size, options):
     assert_matches_ddp(ranks(size), ValidatesElsewhere.main, options, precision="bf16-true", tolerance=2e-2)
 
@@ -409,7 +410,7 @@ class KeepsGradients(Momentum):
 
 
 @pytest.mark.parametrize("optimizer", [AssignsGradients, KeepsGradients])
-@pytest.mark.parametrize("options", [ROOMY, CROWDED])
+@pytest.mark.parametrize("options", [ON_DEVICE, ROOMY, CROWDED])
 def test_a_step_may_assign_to_the_gradient_of_a_16_bit_weight(ranks, options, optimizer):
     main = partial(fit_quietly, optimizer)
     assert_matches_ddp(ranks(1), main, options, precision="bf16-true", tolerance=2e-2, **SHORT)
@@ -428,9 +429,10 @@ class KeepsShardedGradients(KeepsGradients):
 @pytest.mark.parametrize(
     ("optimizer", "precision"), [(KeepsWideGradients, "bf16-true"), (KeepsShardedGradients, "32-true")]
 )
-def test_a_kept_gradient_that_backward_would_miss_is_refused(ranks, optimizer, precision):
+@pytest.mark.parametrize("options", [ON_DEVICE, ROOMY])
+def test_a_kept_gradient_that_backward_would_miss_is_refused(ranks, options, optimizer, precision):
     main = partial(fit_quietly, optimizer)
-    ((_, failure),) = ranks(1).outcomes(observe, main, ROOMY, precision=precision, **SHORT)
+    ((_, failure),) = ranks(1).outcomes(observe, main, options, precision=precision, **SHORT)
     assert "backward would add to a copy" in failure
 
 
@@ -440,6 +442,6 @@ def _eight_bit_adamw(parameters):
     return AdamW8bit(parameters, 0.02, eps=1e-2, min_8bit_size=64)
 
 
-@pytest.mark.parametrize(("size", "options"), [(1, ROOMY), (2, CROWDED)])
+@pytest.mark.parametrize(("size", "options"), [(1, ON_DEVICE), (1, ROOMY), (2, CROWDED)])
 def test_the_eight_bit_adamw_of_bitsandbytes(ranks, size, options):
     assert_matches_ddp(ranks(size), partial(fit_quietly, _eight_bit_adamw), options, **SHORT)
