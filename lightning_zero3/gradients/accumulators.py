@@ -69,7 +69,7 @@ class Accumulators:
         self, store: ShardStore, kernels: Kernels, cpus: Collection[int], narrow_dtype: torch.dtype | None
     ) -> None:
         """Parameters of `narrow_dtype` have their gradients summed in that dtype, and not in fp32."""
-        self.store, self._kernels, self._narrow_dtype = store, kernels, narrow_dtype
+        self.store, self.kernels, self._narrow_dtype = store, kernels, narrow_dtype
         self._worker = Worker("gradients", store.device, cpus)
         self._worker.on_failure = store.world.watchdog.note_threads_failure
         self.sources: weakref.WeakValueDictionary[Slot, Source] = weakref.WeakValueDictionary()
@@ -179,7 +179,7 @@ class Accumulators:
     def _add_on_device(self, buffer: FlatBuffer, slot: Slot, gradient: Tensor, first: bool) -> None:
         total, self._device_is_adding = buffer.view(slot.span), True
         if slot.span.numel >= _FUSED_ADD_NUMEL:
-            self.sums[slot] = Sum(self._kernels.accumulate(total, gradient, 1.0, first))
+            self.sums[slot] = Sum(self.kernels.accumulate(total, gradient, 1.0, first))
         else:
             total.copy_(gradient) if first else total.add_(gradient)
             self.sums[slot] = Sum(None)
@@ -228,10 +228,10 @@ class Accumulators:
                 staged([total_tile], None, write_back=True, read=not overwrite) as (total,),
                 staged([tile], total.device, write_back=False) as (values,),
             ):
-                return self._kernels.accumulate(total, values, scale, overwrite)
+                return self.kernels.accumulate(total, values, scale, overwrite)
 
         total = buffer.shard[buffer.piece(slot.span)[0].slice]
-        if buffer.tier is Tier.HOST and piece.is_cpu and self._kernels.native(total.dtype) is not None:
+        if buffer.tier is Tier.HOST and piece.is_cpu and self.kernels.native(total.dtype) is not None:
             # Nothing is staged, so tiles would only wake the threads more often.
             result.norm = float(add(total, piece))
         else:

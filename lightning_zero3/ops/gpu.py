@@ -19,12 +19,16 @@ _BLOCK_NUMEL = 1024
 
 
 def update(master: Master, grad: Tensor, state: Sequence[Tensor | None], step: Step) -> None:
-    weight, rest = master
-    split, copy = weight.dtype == torch.bfloat16, weight.dtype == torch.float16
     if numel := grad.numel():
-        tensors = weight, weight if rest is None else rest, grad, *state, *[None] * (MOST_STATES - len(state))
+        tensors = *master, grad, *state, *[None] * (MOST_STATES - len(state))
         launch = _update[(triton.cdiv(numel, _BLOCK_NUMEL),)]
-        launch(*tensors, numel, *step.numbers, step.seed, step.rule, split, copy, _BLOCK_NUMEL, enable_fp_fusion=False)
+        launch(*tensors, numel, *step.numbers, step.seed, step.rule, _BLOCK_NUMEL, enable_fp_fusion=False)
+
+
+def copy_master(target: Master, source: Master) -> None:
+    """As `target.assign(source.value())`, in one pass."""
+    if numel := source.weight.numel():
+        _copy_master[(triton.cdiv(numel, _BLOCK_NUMEL),)](*target, *source, numel, _BLOCK_NUMEL)
 
 
 def accumulate(total: Tensor, value: Tensor, scale: float, overwrite: bool) -> Tensor:
@@ -57,22 +61,12 @@ def _update(
     c5,
     seed,
     RULE: tl.constexpr,
-    SPLIT: tl.constexpr,
-    COPY: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     """Update one block of elements by `RULE`. See Note [The kernel frame]."""
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = at < numel
-    if SPLIT:
-        high = tl.load(weight_ptr + at, inside).to(tl.int16, bitcast=True).to(tl.int32)
-        weight = ((high << 16) + tl.load(rest_ptr + at, inside).to(tl.int32)).to(tl.float32, bitcast=True)
-        weight = tl.where(weight != weight, (high << 16).to(tl.float32, bitcast=True), weight)  # See `Master.value`.
-    else:
-        weight = tl.load(rest_ptr + at, inside)
-        if COPY:
-            rounded = tl.load(weight_ptr + at, inside)
-            weight = tl.where(weight.to(tl.float16) == rounded, weight, rounded.to(tl.float32))
+    weight = _load_master(weight_ptr, rest_ptr, at, inside)
     grad = tl.load(grad_ptr + at, inside).to(tl.float32) * grad_scale
     grad = tl.where(grad > grad_bound, grad_bound, tl.where(grad < -grad_bound, -grad_bound, grad))
     if l2 != 0:
@@ -99,15 +93,44 @@ def _update(
     if third_ptr is not None:
         store_state(third_ptr + at, third, inside, seed, 2, BLOCK)
 
-    weight = weight * shrink - change
-    if SPLIT:
-        bits = tl.where(weight != weight, 0x7FC00000, weight.to(tl.int32, bitcast=True))  # See `master.encode`.
+    _store_master(weight_ptr, rest_ptr, at, inside, weight * shrink - change)
+
+
+@triton.jit
+def _copy_master(target_ptr, target_rest_ptr, source_ptr, source_rest_ptr, numel, BLOCK: tl.constexpr):
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside = at < numel
+    _store_master(target_ptr, target_rest_ptr, at, inside, _load_master(source_ptr, source_rest_ptr, at, inside))
+
+
+@triton.jit
+def _load_master(weight_ptr, rest_ptr, at, inside):
+    """See `Master.value`."""
+    weight = tl.load(weight_ptr + at, inside)
+    if weight_ptr.dtype.element_ty == tl.bfloat16:
+        high = weight.to(tl.int16, bitcast=True).to(tl.int32) << 16
+        value = (high + tl.load(rest_ptr + at, inside).to(tl.int32)).to(tl.float32, bitcast=True)
+        value = tl.where(value != value, high.to(tl.float32, bitcast=True), value)
+    elif weight_ptr.dtype.element_ty == tl.float16:
+        value = tl.load(rest_ptr + at, inside)
+        value = tl.where(value.to(tl.float16) == weight, value, weight.to(tl.float32))
+    else:
+        value = weight
+    return value
+
+
+@triton.jit
+def _store_master(weight_ptr, rest_ptr, at, inside, value):
+    """See `master.encode`."""
+    if weight_ptr.dtype.element_ty == tl.bfloat16:
+        bits = tl.where(value != value, 0x7FC00000, value.to(tl.int32, bitcast=True))
         tl.store(weight_ptr + at, ((bits + 0x8000) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True), inside)
         tl.store(rest_ptr + at, bits.to(tl.int16), inside)
+    elif weight_ptr.dtype.element_ty == tl.float16:
+        tl.store(weight_ptr + at, value.to(tl.float16), inside)
+        tl.store(rest_ptr + at, value, inside)
     else:
-        tl.store(rest_ptr + at, weight, inside)
-        if COPY:
-            tl.store(weight_ptr + at, weight.to(tl.float16), inside)
+        tl.store(weight_ptr + at, value, inside)
 
 
 @triton.jit

@@ -48,6 +48,14 @@ class Kernels:
         kernels = self.on(total.device, torch.float32 if total.dtype == torch.bfloat16 else total.dtype)
         return kernels.accumulate(total, value, scale, overwrite)
 
+    def copy_master(self, target: Master, source: Master) -> None:
+        """Copy masters from one form to another. A GPU has a kernel for that: torch's operators take six passes."""
+        kernels = self.on(source.weight.device, master_dtype(source.weight.dtype))
+        if fused := getattr(kernels, "copy_master", None):
+            fused(target, source)
+        else:
+            target.assign(source.value())
+
     def native(self, weight_dtype: torch.dtype) -> NativeKernels | None:
         """Return the C++ kernels, which have extra methods, if they are built and support weights of this dtype."""
         kernels = self.on(torch.device("cpu"), master_dtype(weight_dtype))

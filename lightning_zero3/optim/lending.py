@@ -7,6 +7,7 @@ a sharded one, as if it had been taken of a sharded tensor.
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from itertools import groupby
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from lightning_zero3.gradients.hooks import GradientHooks
 from lightning_zero3.model.parameter import BoundParameter
-from lightning_zero3.ops.master import Master
+from lightning_zero3.ops.master import Master, master_dtype
 from lightning_zero3.shards.backings import InBuffer
 from lightning_zero3.storage.tiers import Role
 from lightning_zero3.tensor.layout import Span, only_padding_between
@@ -106,13 +107,14 @@ class _Run:
         self._chunk, self._span = slot.chunk, Span(slot.span.start, members[-1].slot.span.stop)
         for buffer in self._chunk.buffers:
             self._chunk.store.reader.wait(buffer)
-        master = self._master()
-        self._masters = master.weight.clone() if master.rest is None else master.value()
+        self._masters = torch.empty_like(self._master().weight, dtype=master_dtype(self._chunk.dtype))
+        self._accumulators.kernels.copy_master(Master(self._masters), self._master())
         self._gradients = self._accumulators.copy_of([item.slot for item in members])
         self._loans = [self._lend(item) for item in members]
 
     def store(self) -> None:
-        self._chunk.store.change_now(lambda: self._master().assign(self._masters), self._chunk.buffers)
+        copy = partial(self._accumulators.kernels.copy_master, self._master(), Master(self._masters))
+        self._chunk.store.change_now(copy, self._chunk.buffers)
         self._accumulators.replace([item.slot for item in self._members], self._gradients)
 
     def restore(self) -> dict[Lent, Source]:

@@ -20,7 +20,7 @@ from lightning_zero3.optim.state import FusedState
 from lightning_zero3.optim.update import Group
 from lightning_zero3.shards.chunk import Chunk
 from lightning_zero3.shards.flat_buffer import FlatBuffer
-from lightning_zero3.storage.staging import staged, tiles_of
+from lightning_zero3.storage.staging import staged, pieces_for_gpu
 from lightning_zero3.storage.tiers import Tier
 from lightning_zero3.storage.waits import Cause, waiting_for
 from lightning_zero3.tensor.view import flat_in_order_of, shown_in
@@ -90,7 +90,7 @@ class MuonStep:
         assert momentum is not None
         own = gradient.piece(self._state.span_to_update(slot.span))[0]
         direction = torch.zeros(own.numel, dtype=dtype, device=device)
-        for tiles in tiles_of([direction, momentum.shard[own.slice], gradient.shard[own.slice]]):
+        for tiles in pieces_for_gpu([direction, momentum.shard[own.slice], gradient.shard[own.slice]]):
             with staged(tiles[:2], device, write_back=True) as written, staged(tiles[2:], device, False) as (grad,):
                 self._kernels.on(device, dtype).update(Master(written[0]), grad, written[1:], step)
         return direction[: gradient.piece(slot.span)[0].numel].bfloat16()
@@ -100,6 +100,6 @@ class MuonStep:
         chunk, dtype = bound.slot.chunk, master_dtype(bound.slot.chunk.dtype)
         step = rule.descent(torch_private.muon_rate(rule.lr, rule.adjustment, bound.parameter.shape))
         own = chunk.weight.piece(bound.slot.span)[0]
-        for tiles in tiles_of([direction, *(buffer.shard[own.slice] for buffer in chunk.buffers)]):
+        for tiles in pieces_for_gpu([direction, *(buffer.shard[own.slice] for buffer in chunk.buffers)]):
             with staged(tiles, device, write_back=True) as (grad, *master):
-                self._kernels.on(device, dtype).update(Master(*master), grad.to(dtype), [None], step)
+                self._kernels.on(device, dtype).update(Master(*master), grad, [None], step)

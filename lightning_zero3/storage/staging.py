@@ -1,6 +1,6 @@
 """Work on a shard, whichever tier it is in. With these, code above needs no branch for the disk."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TypeVar
@@ -20,6 +20,11 @@ def tiles_of(shards: Sequence[Shard]) -> Iterator[list[Shard]]:
     on_disk = (shard.disk.tile_bytes // shard.dtype.itemsize for shard in shards if isinstance(shard, Extent))
     numel = min([TILE_NUMEL, *on_disk])
     return ([shard[start : start + numel] for shard in shards] for start in range(0, len(shards[0]), numel))
+
+
+def pieces_for_gpu(shards: Sequence[Shard]) -> Iterable[Sequence[Shard]]:
+    """As `tiles_of`, but whole if all are on a GPU, where a tile's kernels would end sooner than they are launched."""
+    return [shards] if all(isinstance(shard, Tensor) and shard.is_cuda for shard in shards) else tiles_of(shards)
 
 
 def map_tiles(job: Callable[..., T], shards: Sequence[Shard]) -> list[T]:
@@ -72,9 +77,7 @@ def write_shards(shards: Sequence[Shard], values: Tensor, assign: Callable[..., 
     """Store `values` in one shard by a copy, or in several by `assign(values, *tiles)`, which may read the tiles."""
     if assign is None:
         copy(shards[0], values)
-    elif values.is_cuda and all(isinstance(shard, Tensor) and shard.is_cuda for shard in shards):
-        assign(values, *shards)  # A tile's kernels would end sooner than they are launched.
     else:
-        for values_tile, *tiles in tiles_of([values, *shards]):
+        for values_tile, *tiles in pieces_for_gpu([values, *shards]):
             with staged(tiles, None, write_back=True) as nearby:
                 assign(values_tile, *nearby)

@@ -125,6 +125,19 @@ def test_a_weight_written_beside_a_stale_rest_is_kept(backend, weight_dtype):
     assert torch.equal(master.weight.cpu(), written.to(weight_dtype))
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("weight_dtype", DTYPES, ids=str)
+def test_a_master_is_copied_to_its_16_bit_form_and_back_bit_for_bit(device, weight_dtype):
+    kernels = Kernels([torch.device(device)], threads=1)
+    bits = torch.randint(-(2**31), 2**31, (100_003,), generator=torch.Generator().manual_seed(0))
+    values = bits.int().view(torch.float32)
+    stored, back = master_of(torch.ones_like(values, device=device), weight_dtype), torch.empty_like(values).to(device)
+    kernels.copy_master(stored, Master(values.to(device)))
+    kernels.copy_master(Master(back), stored)
+    for got, wanted in ((stored.weight, master_of(values, weight_dtype).weight), (back, values)):
+        torch.testing.assert_close(got.cpu(), wanted, rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("numel", SIZES)
 def test_sums_in_bf16_round_as_torch_does(backend, numel):
     kernels, device = backend
