@@ -16,6 +16,7 @@ from importlib import import_module
 import torch
 
 from lightning_zero3.ops import DeepSpeedCPUAdam
+from lightning_zero3.ops.compact import BLOCK_NUMEL
 from lightning_zero3.ops.master import Master, encode
 from lightning_zero3.ops.native import NativeKernels, instruction_sets
 from lightning_zero3.ops.rules import Adam
@@ -34,6 +35,7 @@ def contenders(numel: int, threads: int) -> dict[str, Callable[[], object]]:
         "fp32": (Master(parameter.detach()), parameter.grad),
         "split bf16": (Master(*encode(parameter.detach(), torch.bfloat16)), parameter.grad.bfloat16()),
     }
+    in_8_bits = [torch.zeros(numel, dtype=dtype) for dtype in (torch.int8, torch.uint8)]
     runs: dict[str, Callable[[], object]] = {"torch fused, fp32": optimizer.step}
     ours = DeepSpeedCPUAdam([parameter], weight_decay=0.01)
     ours.state[parameter] = {"step": 1, "exp_avg": moments[0], "exp_avg_sq": moments[1]}
@@ -42,6 +44,7 @@ def contenders(numel: int, threads: int) -> dict[str, Callable[[], object]]:
         kernels = NativeKernels(threads, name)
         for form, (master, grad) in forms.items():
             runs[f"ours {name}, {form}"] = partial(kernels.update, master, grad, moments, step)
+        runs[f"ours {name}, split bf16, int8 state"] = partial(kernels.update, *forms["split bf16"], in_8_bits, step)
     return runs
 
 
@@ -73,7 +76,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     torch.set_num_threads(arguments.threads)
-    numel = arguments.numel
+    numel = arguments.numel - arguments.numel % BLOCK_NUMEL
     runs = deepspeed_contenders(numel) if arguments.deepspeed else contenders(numel, arguments.threads)
     rates: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(arguments.repeats):

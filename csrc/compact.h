@@ -1,5 +1,5 @@
 // Optimizer state in 16 or 8 bits. See Note [Compact state] in ops/compact.py, which has the same steps and names.
-// It is written in the compiler's generic vectors, at the width of each instruction set.
+// Its arithmetic is written in the compiler's generic vectors, at the width of each instruction set.
 #pragma once
 
 #include <cstdint>
@@ -21,23 +21,51 @@ using Reals = float __attribute__((vector_size(4 * kIntsWidth)));
 // One block, a value to each lane.
 struct Block {
   Ints vectors[kVectors];
-
-  template <class T>
-  static Block of(const T* items) {
-    int32_t wide[kStateBlock];
-    for (int i = 0; i < kStateBlock; ++i) wide[i] = items[i];
-    Block block;
-    std::memcpy(block.vectors, wide, sizeof wide);
-    return block;
-  }
-
-  template <class T>
-  void store(T* items) const {
-    int32_t wide[kStateBlock];
-    std::memcpy(wide, vectors, sizeof wide);
-    for (int i = 0; i < kStateBlock; ++i) items[i] = wide[i];
-  }
 };
+
+// Compilers widen and narrow generic vectors through memory, in halves, and reading those whole stalls the core.
+#if defined(__AVX512F__)
+
+Ints load_codes(const uint8_t* at) { return (Ints)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i*)at)); }
+void store_codes(uint8_t* at, Ints codes) { _mm_storeu_si128((__m128i*)at, _mm512_cvtepi32_epi8((__m512i)codes)); }
+void store_codes(uint16_t* at, Ints codes) { Wide::store_words(at, _mm512_cvtepi32_epi16((__m512i)codes)); }
+int32_t largest_of(Ints values) { return _mm512_reduce_max_epi32((__m512i)values); }
+
+#elif defined(__AVX2__)
+
+__m128i half_of(Ints values, bool upper) {
+  return upper ? _mm256_extracti128_si256((__m256i)values, 1) : _mm256_castsi256_si128((__m256i)values);
+}
+__m128i words_of(Ints codes) { return _mm_packus_epi32(half_of(codes, false), half_of(codes, true)); }
+
+Ints load_codes(const uint8_t* at) { return (Ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)at)); }
+void store_codes(uint8_t* at, Ints codes) {
+  _mm_storel_epi64((__m128i*)at, _mm_packus_epi16(words_of(codes), __m128i{}));
+}
+void store_codes(uint16_t* at, Ints codes) { Wide::store_words(at, words_of(codes)); }
+
+int32_t largest_of(Ints values) {
+  __m128i four = _mm_max_epi32(half_of(values, false), half_of(values, true));
+  four = _mm_max_epi32(four, _mm_srli_si128(four, 8));
+  return _mm_cvtsi128_si32(_mm_max_epi32(four, _mm_srli_si128(four, 4)));
+}
+
+#else
+
+Ints load_codes(const uint8_t* at) { return Ints{at[0], at[1], at[2], at[3]}; }
+
+template <class T>
+void store_codes(T* at, Ints codes) {
+  for (int i = 0; i < kIntsWidth; ++i) at[i] = codes[i];
+}
+
+int32_t largest_of(Ints values) {
+  int32_t largest = 0;
+  for (int i = 0; i < kIntsWidth; ++i) largest = values[i] > largest ? values[i] : largest;
+  return largest;
+}
+
+#endif
 
 Ints least(Ints a, Ints b) { return a < b ? a : b; }
 Ints most(Ints a, Ints b) { return a > b ? a : b; }
@@ -57,15 +85,7 @@ Ints bits_of(const float* values, int vector) {
 
 Ints magnitude_of(Ints bits) {
   const Ints magnitude = least(bits & 0x7FFFFFFF, splat(kQuietNan));
-  return magnitude & (magnitude >= kLeastNormal);
-}
-
-int32_t largest_of(Ints values) {
-  int32_t lanes[kIntsWidth], largest = 0;
-  std::memcpy(lanes, &values, sizeof lanes);
-#pragma GCC unroll 1  // As a loop it is vectorised.
-  for (const int32_t lane : lanes) largest = lane > largest ? lane : largest;
-  return largest;
+  return magnitude >= kLeastNormal ? magnitude : Ints{};
 }
 
 template <bool kSigned>
@@ -76,18 +96,18 @@ int32_t base_of(int32_t exponent) {
 
 template <bool kSigned>
 void decode_block(const uint8_t* stored, float* values) {
-  int32_t exponent = 0;
-  for (int i = 0; i < kCarriers; ++i) exponent |= (stored[i] & 1) << i;
-  const int32_t base = base_of<kSigned>(exponent);
-  const Block block = Block::of(stored);
+  uint64_t carriers;
+  std::memcpy(&carriers, stored, sizeof carriers);
+  // The product has the lowest bit of each little-endian byte in its highest byte.
+  const int32_t base = base_of<kSigned>((carriers & 0x0101010101010101) * 0x0102040810204080 >> 56);
 #pragma GCC unroll 16
   for (int v = 0; v < kVectors; ++v) {
-    const Ints codes = block.vectors[v], is_carrier = (places_of(v) < kCarriers) & 1;
+    const Ints codes = load_codes(stored + v * kIntsWidth), is_carrier = (places_of(v) < kCarriers) & 1;
     const Ints magnitude = codes & (kSigned ? 0x7F : 0xFF) & ~is_carrier;
     const Ints subnormal = splat(base << 23), shifted = (magnitude << 19) + subnormal;
     const Ints small = bit_cast<Ints>(bit_cast<Reals>(shifted) - bit_cast<Reals>(subnormal));
     Ints bits = magnitude >= 16 ? shifted - kLeastNormal : small;
-    if constexpr (kSigned) bits |= (codes >= 0x80) & INT32_MIN;
+    if constexpr (kSigned) bits |= (codes << 24) & INT32_MIN;
     std::memcpy(values + v * kIntsWidth, &bits, sizeof bits);
   }
 }
@@ -107,18 +127,16 @@ void encode_block(const float* values, const Block& noise, uint8_t* stored) {
     const Ints fixed = shift <= 0 ? magnitude - ((base - 1) << 23) : small;
     Ints codes = ((fixed + (noise.vectors[v] >> (1 - is_carrier))) >> 19) & ~is_carrier;
     codes = kSigned ? codes | ((bits_of(values, v) >> 24) & 0x80) : most(codes, 1 + is_carrier);
-    block.vectors[v] = (codes & (magnitude != 0)) | ((splat(exponent) >> (places & 7)) & is_carrier);
+    codes = magnitude == 0 ? Ints{} : codes;
+    store_codes(stored + v * kIntsWidth, codes | ((splat(exponent) >> (places & 7)) & is_carrier));
   }
-  block.store(stored);
 }
 
 void round_block(const float* values, const Block& noise, uint16_t* stored) {
-  Block block;
   for (int v = 0; v < kVectors; ++v) {
-    const Ints bits = bits_of(values, v);
-    block.vectors[v] = ((magnitude_of(bits) + (noise.vectors[v] >> 4)) >> 16) | ((bits >> 16) & 0x8000);
+    const Ints bits = bits_of(values, v), rounded = (magnitude_of(bits) + (noise.vectors[v] >> 4)) >> 16;
+    store_codes(stored + v * kIntsWidth, rounded | ((bits >> 16) & 0x8000));
   }
-  block.store(stored);
 }
 
 // One tensor of state, in any format but fp32. Ranges are whole blocks.
@@ -132,7 +150,7 @@ class CompactState {
 
   void decode(int64_t begin, int numel, float* values) const {
     if (state_.format == Format::kBFloat16) {
-      for (int i = 0; i < numel; ++i) values[i] = Scalar::load_bf16(words() + begin + i);
+      for (int i = 0; i < numel; i += Wide::kWidth) Wide::store(values + i, Wide::load_bf16(words() + begin + i));
       return;
     }
     for (int i = 0; i < numel; i += kStateBlock) {

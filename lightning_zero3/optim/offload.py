@@ -33,7 +33,7 @@ from lightning_zero3.planning.working_memory import WorkingMemory
 from lightning_zero3.shards.chunk import InSlot, Slot
 from lightning_zero3.storage.tiers import HOST, Role
 from lightning_zero3.storage.waits import Cause, waiting_for
-from lightning_zero3.tensor.sharded import Bindable, ShardedTensor, on_host, refusing_pointers, wrap
+from lightning_zero3.tensor.sharded import Bindable, ShardedTensor, on_host, plain_gradient, refusing_pointers, wrap
 from lightning_zero3.torch_private import compiler
 
 Args = tuple[Any, ...]
@@ -57,7 +57,7 @@ class OffloadOptimizer:
         self._fused, self._inner = fuse(optimizer), InnerOptimizers(self._fuse_inner)
         self._planner, self._working = planner, working
         self._store = hooks.accumulators.store
-        self._own_step_context = ExitStack()
+        self._own_step_context, self._workspace_context = ExitStack(), ExitStack()  # The second is inside the first.
         self._lender, self._stepped_by_itself, self._has_stepped = Lender(optimizer, hooks), False, False
         self._overridden_step = vars(optimizer).get("step")  # A scheduler's wrapper, usually.
         own_step = optimizer.step
@@ -255,28 +255,37 @@ class OffloadOptimizer:
     def _fusing(self, fused: FusedStep, group: dict[str, Any]) -> Iterator[None]:
         """Around torch's look at one group, in which its step must find only what the fused route has left."""
         if group is fused.optimizer.param_groups[0]:
-            self._own_step_context.close()
+            keeps_masters = self._may_keep_showing_masters()
+            (self._workspace_context if keeps_masters else self._own_step_context).close()
             self._hooks.collect("the step of a wrapped optimizer")
             self._taken = fused.step()
-            self._enter_own_step()
+            self._open_workspace() if keeps_masters else self._enter_own_step()
         self._hooks.hidden.update(self._taken)
         try:
             yield
         finally:
             self._hooks.hidden.clear()
 
+    def _may_keep_showing_masters(self) -> bool:
+        """Resident parameters take long to change form, and only an assigned gradient needs their own dtype back."""
+        is_showing = self._store.world.size == 1 and self._store.workspace.is_open
+        return is_showing and all(plain_gradient(parameter) is None for parameter in self._parameters())
+
     def _enter_own_step(self) -> None:
         self._store.workspace.close()  # Another optimizer's step may have called this one.
         self._stepped_by_itself = True
-        self._own_step_context.enter_context(waiting_for(Cause.OPTIMIZER))
         self._own_step_context.enter_context(self._planner.own_step())
         unfused.shard_state(self._store, self.optimizer, self._bound())  # The user may have loaded some.
         self._own_step_context.enter_context(unfused.showing_masters(self._bound()))
-        self._own_step_context.enter_context(self._working.for_own_step(unfused.without_views(self._bound())))
-        self._own_step_context.enter_context(unfused.sharding_new_state(self._store))
-        self._own_step_context.enter_context(refusing_pointers())
-        # A compiled step could not write to shards.
-        self._own_step_context.enter_context(torch.compiler.set_stance("force_eager"))
+        self._open_workspace()
+
+    def _open_workspace(self) -> None:
+        context = self._own_step_context.enter_context(self._workspace_context)
+        context.enter_context(waiting_for(Cause.OPTIMIZER))
+        context.enter_context(self._working.for_own_step(unfused.without_views(self._bound())))
+        context.enter_context(unfused.sharding_new_state(self._store))
+        context.enter_context(refusing_pointers())
+        context.enter_context(torch.compiler.set_stance("force_eager"))  # A compiled step could not write to shards.
 
     def _after_own_step(self, *_: Any) -> None:
         self._own_step_context.close()
