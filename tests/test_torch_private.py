@@ -39,6 +39,14 @@ def test_step_hooks_can_go_innermost():
     assert calls == ["their first", "our first", "our last", "their last"]
 
 
+def test_parameters_are_found_with_their_layers():
+    shared, model = nn.Linear(2, 2, bias=False), nn.Sequential(nn.LayerNorm(2), torch.jit.script(nn.Linear(2, 2)))
+    model.extend([shared, nn.Sequential(shared, model)]).add_module("absent", None)
+    wanted = {(layer, id(parameter)) for layer in model.modules() for parameter in layer.parameters(recurse=False)}
+    found = torch_private.parameters_with_layers(model)
+    assert len(found) == 5 and {(layer, id(parameter)) for layer, parameter in found} == wanted
+
+
 def test_schemas():
     assert torch_private.argument_names(aten.add.out) == ["self", "other", "alpha", "out"]
     assert torch_private.written_names(aten.add.out) == ["out"]

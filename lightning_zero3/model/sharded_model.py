@@ -16,8 +16,8 @@ from lightning_zero3.model.packing import ChunkPlan, first_values, plan_chunks
 from lightning_zero3.model.parameter import BoundParameter, binding_of
 from lightning_zero3.model.progress import progress_bar
 from lightning_zero3.model.residency import Residency
-from lightning_zero3.model.validation import check_parameters, check_untied
-from lightning_zero3.model.weights import ignored_by_ddp, is_quantized_part, layer_of, named_weights
+from lightning_zero3.model.validation import check_parameters, check_untied, have_own_sources
+from lightning_zero3.model.weights import ids_of_weights, ignored_by_ddp, is_quantized_part, layer_of, named_weights
 from lightning_zero3.shards.cache import DeviceCache
 from lightning_zero3.shards.chunk import Chunk, InSlot, Slot
 from lightning_zero3.shards.store import ShardStore
@@ -55,6 +55,8 @@ class ShardedModel:
         Collective if there are any. Parameters on another device are left alone, unless `everywhere` is set.
         """
         local = ignored_by_ddp(self.module)
+        if not everywhere and not local and self._is_as_sharded():
+            return
         parameters = {
             name: weight
             for name, weight in named_weights(self.module).items()
@@ -120,6 +122,11 @@ class ShardedModel:
         small = ranks == 1 or ranks * copy_bytes <= _SMALL_COPIES_BYTES
         room = min(machine.free_host_bytes(), self._store.allocator.ledger.free(Tier.HOST))
         return all(self._world.exchange("teardown", small and ranks * copy_bytes < room))
+
+    def _is_as_sharded(self) -> bool:
+        parameters = [item.parameter for item in self._still_bound()]
+        is_same = len(parameters) == len(self.bound) and ids_of_weights(self.module) == set(map(id, parameters))
+        return is_same and have_own_sources(parameters)
 
     def _still_bound(self) -> list[BoundParameter]:
         return [item for item in self.bound if item.is_bound]

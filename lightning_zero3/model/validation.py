@@ -2,7 +2,7 @@
 
 import hashlib
 import weakref
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import pairwise
 from typing import Any
 
@@ -41,10 +41,14 @@ def check_parameters(module: nn.Module, parameters: dict[str, Tensor], world: Wo
             )
 
 
+def have_own_sources(parameters: Collection[Bindable]) -> bool:
+    return len({p.zero3_source for p in parameters if p.zero3_source.twin is None}) == len(parameters)
+
+
 def check_untied(parameters: dict[str, Tensor]) -> None:
     """Raise for sharded parameters that would share memory in plain torch. Call it between steps."""
     sharded = {name: p for name, p in parameters.items() if isinstance(p, Bindable)}
-    if len({p.zero3_source for p in sharded.values() if p.zero3_source.twin is None}) == len(sharded):
+    if have_own_sources(sharded.values()):
         return
     extents, references = [], {name: weakref.ref(p.zero3_source) for name, p in sharded.items()}
     for name, parameter in sharded.items():

@@ -23,12 +23,20 @@ def named_weights(module: nn.Module, remove_duplicate: bool = True) -> dict[str,
         if not has_own_ways(parameter):
             weights[name] = parameter
             continue
-        layer = None if bnb.has_4_bits(parameter) else layer_of(module, name)  # This runs before every batch.
-        for suffix, part in weights_of(layer, parameter).items():
+        for suffix, part in weights_of(layer_of(module, name), parameter).items():
             if id(part) not in seen or not remove_duplicate:
                 weights[name + suffix] = part
             seen.add(id(part))
     return weights
+
+
+def ids_of_weights(module: nn.Module) -> set[int]:
+    """Those of `named_weights`, quickly enough to be asked before every batch."""
+    return {
+        id(weight)
+        for layer, parameter in torch_private.parameters_with_layers(module)
+        for weight in (weights_of(layer, parameter).values() if has_own_ways(parameter) else (parameter,))
+    }
 
 
 def weights_of(layer: nn.Module | None, parameter: Tensor) -> dict[str, Tensor]:

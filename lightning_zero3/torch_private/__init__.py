@@ -320,6 +320,17 @@ def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:
     return storage._untyped_storage
 
 
+def parameters_with_layers(module: torch.nn.Module) -> list[tuple[torch.nn.Module, Tensor]]:
+    """Each parameter with its layer, in any order. `parameters()` takes several times as long, to build their names."""
+    layers, seen = [module], {None, module}
+    for layer in layers:
+        for child in layer._modules.values():
+            if child not in seen:
+                seen.add(child)
+                layers.append(child)  # type: ignore[arg-type]
+    return [(layer, parameter) for layer in layers for parameter in layer._parameters.values() if parameter is not None]
+
+
 def put_in_place_of_parameter(module: torch.nn.Module, name: str, tensor: Any) -> None:
     """`setattr`, which would refuse a tensor that is part of a graph."""
     module._parameters[name] = tensor
