@@ -34,7 +34,7 @@ from lightning_zero3.storage.worker import Worker
 from lightning_zero3.tensor.layout import Span, only_padding_between
 from lightning_zero3.tensor.source import GradientBacking, Source
 
-_MOST_STAGED_BYTES = 2 * 10**9  # Enough to keep the CPU adding through the next forward.
+MOST_STAGED_BYTES = 2 * 10**9  # Enough to keep the CPU adding through the next forward.
 _FUSED_ADD_NUMEL = 1 << 24  # Below this, launching the kernel that also takes the norm costs more than a second read.
 
 
@@ -187,7 +187,7 @@ class Accumulators:
     def _add_on_host(self, slot: Slot, gradient: Tensor) -> None:
         """From a GPU, the gradient is staged in the host's memory, so that its copy overlaps earlier additions."""
         streams, self.has_added_on_host = self.store.streams, True
-        room_bytes = min(_MOST_STAGED_BYTES, self.store.allocator.ledger.free(Tier.HOST) // 4)
+        room_bytes = min(MOST_STAGED_BYTES, self.store.allocator.ledger.free(Tier.HOST) // 4)
         if not gradient.is_cuda or gradient.nbytes > room_bytes:
             self._track(gradient.nbytes, self._add_on_worker([(slot, gradient)], 1.0, streams.mark()))
             return

@@ -9,6 +9,7 @@ from lightning_zero3.cli.estimate.choices import BASES
 from lightning_zero3.cli.estimate.hardware import CONTEXT_BYTES, Hardware
 from lightning_zero3.cli.estimate.shape import Shape
 from lightning_zero3.cli.estimate.training import Training
+from lightning_zero3.gradients.accumulators import MOST_STAGED_BYTES
 from lightning_zero3.planning.plan import Claim, count_kept
 from lightning_zero3.planning.planner import FIRST_SLACK, HEADROOM_SHARE, WINDOW_BYTES
 from lightning_zero3.planning.working_memory import MOST_TRANSIT_BYTES
@@ -90,6 +91,10 @@ def memory_of(shape: Shape, training: Training, hardware: Hardware) -> Memory:
     everything = _total(chunks, ranks)
     first_bytes = shared_bytes + everything[Role.WEIGHTS] + everything[Role.GRADIENTS]
     held_bytes = max(on_host.total(), min(first_bytes, host_limit) if training.offload == "auto" else 0)
+
+    # On their way to sums on the host, gradients wait in torch's pinned memory, which rounds sizes up and keeps them.
+    if hardware.gpus and hardware.ranks == 1 and training.accumulate > 1 and training.offload != "none":
+        beside_bytes += min(2 * MOST_STAGED_BYTES, everything[Role.GRADIENTS] // 2, max(host_limit - held_bytes, 0))
 
     cache_bytes, device_bytes, missing_bytes = _on_each_gpu(chunks, away, on_device, activations, training, hardware)
     shortages = {

@@ -36,6 +36,11 @@ class Shape:
         widths = [self.query_width, self.key_width] * 2 + [self.mlp_width] * (2 + self.gated)
         return [self.hidden * width for width in widths]
 
+    @property
+    def result_widths(self) -> list[int]:
+        """What each of those matrices gives for a token."""
+        return [self.query_width, *[self.key_width, self.hidden] * 2, *[self.mlp_width] * (1 + self.gated)]
+
 
 def shape_of_count(numel: int) -> Shape:
     """A Llama of exactly that many parameters."""

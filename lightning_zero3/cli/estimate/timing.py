@@ -43,6 +43,7 @@ _ATTENTION_SHARE = 0.5  # Of the matmul rate: causal attention ran at 320 TFLOP/
 # The other kernels take as long as moving a layer's activations this many times: 14 times in all at 1.1B, and 21 at
 # 6.7B, whose forward runs twice.
 _FORWARD_MOVES, _BACKWARD_MOVES = 6.0, 8.5
+_ADAPTER_MOVES = 9.0  # Of each matrix's result, by count, in each pass: PEFT makes, scales and adds another as large.
 _LOSS_MOVES = 2.0  # By count: six passes over fp32 logits, of which the loss keeps three.
 # Python's seconds for each sharded tensor. With all 201 sharded on the GPU, the 1.1B step at 4,096 tokens took
 # 0.149 s on a fast host and 0.196 s on a slow one. These add up to the middle, in about their proportions.
@@ -157,13 +158,15 @@ def _compute_seconds(shape: Shape, training: Training, clock: _Clock, matmul: st
     if training.base:
         unpacking_bytes = packed_bytes(shape, training) + training.compute_dtype.itemsize
         unpacking_s = clock(shape.linear_numel * unpacking_bytes, copy)
-    stack_s = layers_s + attention_s + _FORWARD_MOVES * move_s + unpacking_s
+    result_bytes = layer_tokens * sum(shape.result_widths) * training.compute_dtype.itemsize
+    adapters_s = clock(_ADAPTER_MOVES * result_bytes * (training.trainable < 1), copy)
+    stack_s = layers_s + attention_s + _FORWARD_MOVES * move_s + unpacking_s + adapters_s
     # Backward multiplies once for the inputs, and again for the weights that are trained. Attention's has five
     # products to forward's two. Recomputation stops before a layer's last matrix, whose result is not kept.
     backward_s = (layers_s + head_s) * (1 + training.trainable) + 2.5 * attention_s + _BACKWARD_MOVES * move_s
     recomputing_s = stack_s - layers_s * matrices[-1] / sum(matrices) if training.checkpointing else 0
     recomputing_s += (head_s + loss_s / 2) * training.chunked_loss
-    return stack_s + head_s + loss_s / 2, backward_s + unpacking_s + recomputing_s + loss_s / 2
+    return stack_s + head_s + loss_s / 2, backward_s + unpacking_s + adapters_s + recomputing_s + loss_s / 2
 
 
 def _traffic_seconds(
