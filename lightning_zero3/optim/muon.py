@@ -20,7 +20,7 @@ from lightning_zero3.optim.state import FusedState
 from lightning_zero3.optim.update import Group
 from lightning_zero3.shards.chunk import Chunk
 from lightning_zero3.shards.flat_buffer import FlatBuffer
-from lightning_zero3.storage.staging import staged, pieces_for_gpu
+from lightning_zero3.storage.staging import pieces_for_gpu, staged
 from lightning_zero3.storage.tiers import Tier
 from lightning_zero3.storage.waits import Cause, waiting_for
 from lightning_zero3.tensor.view import flat_in_order_of, shown_in
