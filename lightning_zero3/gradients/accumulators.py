@@ -31,7 +31,7 @@ from lightning_zero3.storage.streams import Transfer
 from lightning_zero3.storage.tiers import HOST, Role, Tier
 from lightning_zero3.storage.waits import Cause, waiting_for
 from lightning_zero3.storage.worker import Worker
-from lightning_zero3.tensor.layout import Span, only_padding_between
+from lightning_zero3.tensor.layout import Span, runs_of
 from lightning_zero3.tensor.source import GradientBacking, Source
 
 MOST_STAGED_BYTES = 2 * 10**9  # Enough to keep the CPU adding through the next forward.
@@ -292,19 +292,18 @@ class Accumulators:
     def are_finite(self, slots: Iterable[Slot]) -> bool:
         """Whether this rank's shards of some gradients are finite. Neighbours without a norm are read as one."""
         singles: list[Slot] = []
-        runs: dict[FlatBuffer, list[Span]] = {}
+        spans, buffers = [], []
         for slot in sorted(slots, key=attrgetter("number")):
             buffer = self.buffers[slot.chunk]
             if self.sums[slot].norm is not None or buffer.tier is not Tier.DEVICE:
                 singles.append(slot)
-            elif (spans := runs.setdefault(buffer, [])) and only_padding_between(spans[-1], slot.span):
-                spans[-1] = Span(spans[-1].start, slot.span.stop)
             else:
                 spans.append(slot.span)
+                buffers.append(buffer)
         with self.store.steady:
             views: dict[torch.dtype, list[Tensor]] = {}
-            for buffer, spans in runs.items():
-                views.setdefault(buffer.dtype, []).extend(map(buffer.view, spans))
+            for run, span in runs_of(spans, buffers):
+                views.setdefault(buffers[run.start].dtype, []).append(buffers[run.start].view(span))
             norms = [each for dtype in views for each in torch_private.norms(views[dtype], master_dtype(dtype))]
         return math.isfinite(self.own_norm(singles) + (float(torch.stack(norms).sum()) if norms else 0))
 

@@ -22,7 +22,7 @@ from lightning_zero3.shards.cache import DeviceCache, Pass
 from lightning_zero3.shards.chunk import Chunk, Slot
 from lightning_zero3.shards.flat_buffer import PlacementGroup
 from lightning_zero3.storage.tiers import Tier
-from lightning_zero3.tensor.layout import Span, only_padding_between
+from lightning_zero3.tensor.layout import runs_of
 
 Order = dict[int, int]  # The position of each chunk's index.
 Member = tuple[int, BoundParameter]  # With the number of its group.
@@ -198,19 +198,17 @@ class FusedStep:
         chunk.keep_master()
         ruled = [(own_rules.get(bound.slot) or groups[number], bound) for number, bound in members]
         counts = list(self._state.advance((bound, group.hyperparameters.keys) for group, bound in ruled))
-        runs: list[Piece] = []
-        buffers, last = self._state.buffers(chunk), None
-        for (group, bound), count in zip(ruled, counts, strict=True):
-            total, span = self._accumulators.sums[bound.slot], bound.slot.span
-            if last != (last := (group, count, total.scale, total.bound)):
+        sums, gradient = self._accumulators.sums, self._accumulators.buffers[chunk]
+        kinds = [
+            (group, count, (total := sums[bound.slot]).scale, total.bound)
+            for (group, bound), count in zip(ruled, counts, strict=True)
+        ]
+        buffers, pieces = self._state.buffers(chunk), []
+        for run, span in runs_of([bound.slot.span for _, bound in members], kinds):
+            group, *numbers = kinds[run.start]
+            if (owned := gradient.piece(self._state.span_to_update(span))[0]).numel:
                 state = tuple(buffers[key] if key else None for key in group.hyperparameters.keys)
-                step = group.step(count, total.scale, total.bound)
-            if runs and runs[-1][1:] == (state, step) and only_padding_between(runs[-1].span, span):
-                span = Span(runs.pop().span.start, span.stop)
-            runs.append(Piece(span, state, step))
-        gradient = self._accumulators.buffers[chunk]
-        owned = (run._replace(span=gradient.piece(self._state.span_to_update(run.span))[0]) for run in runs)
-        pieces = [piece for piece in owned if piece.span.numel]
+                pieces.append(Piece(owned, state, group.step(*numbers)))
         return Update(chunk, gradient, chunk.buffers, list(buffers.values()), pieces)
 
 

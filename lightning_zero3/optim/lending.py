@@ -8,7 +8,6 @@ a sharded one, as if it had been taken of a sharded tensor.
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
-from itertools import groupby
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +17,7 @@ from lightning_zero3.model.parameter import BoundParameter
 from lightning_zero3.ops.master import Master, master_dtype
 from lightning_zero3.shards.backings import InBuffer
 from lightning_zero3.storage.tiers import Role
-from lightning_zero3.tensor.layout import Span, only_padding_between
+from lightning_zero3.tensor.layout import Span, runs_of
 from lightning_zero3.tensor.sharded import ShardedTensor, plain_gradient, set_plain_gradient
 from lightning_zero3.tensor.source import Source
 from lightning_zero3.tensor.unwrapped import Lent, Unwrapped, place_of, shard_views
@@ -43,9 +42,11 @@ class Lender:
         ending.enter_context(self._store.steady)
         ending.callback(self._take_back, runs, states)
         self._store.workspace.begin_loan(ending.close)
+        slots, sums = [item.slot for item in members], self._hooks.accumulators.sums
+        kinds = [(slot.chunk, sums[slot].scale, sums[slot].bound) for slot in slots]
         with torch.no_grad():
-            for neighbours in self._neighbours(members):
-                runs.append(_Run(neighbours, self._hooks))
+            for run, span in runs_of([slot.span for slot in slots], kinds):
+                runs.append(_Run(members[run], span, self._hooks))
             for tensor, values in self._state_at_hand(members):
                 states.append((Unwrapped(tensor, lent := Lent(values)), lent))
 
@@ -61,18 +62,6 @@ class Lender:
             and not chunk.lacks_master
             and all(buffer.is_resident for buffer in (*chunk.buffers, self._hooks.accumulators.buffers[chunk]))
         )
-
-    def _neighbours(self, members: Sequence[BoundParameter]) -> Iterator[list[BoundParameter]]:
-        """Group parameters that lie side by side, and whose gradients have the same scale and bound."""
-        sums = self._hooks.accumulators.sums
-        for _, alike in groupby(members, lambda item: (item.slot.chunk, sums[item.slot].scale, sums[item.slot].bound)):
-            run: list[BoundParameter] = []
-            for item in alike:
-                if run and not only_padding_between(run[-1].slot.span, item.slot.span):
-                    yield run
-                    run = []
-                run.append(item)
-            yield run
 
     def _state_at_hand(self, members: Iterable[BoundParameter]) -> Iterator[tuple[ShardedTensor, Tensor]]:
         for item in members:
@@ -102,9 +91,9 @@ class Lender:
 class _Run:
     """The loan of some neighbours' masters and gradients."""
 
-    def __init__(self, members: Sequence[BoundParameter], hooks: GradientHooks) -> None:
-        self._members, self._accumulators, slot = members, hooks.accumulators, members[0].slot
-        self._chunk, self._span = slot.chunk, Span(slot.span.start, members[-1].slot.span.stop)
+    def __init__(self, members: Sequence[BoundParameter], span: Span, hooks: GradientHooks) -> None:
+        self._members, self._span = members, span
+        self._accumulators, self._chunk = hooks.accumulators, members[0].slot.chunk
         for buffer in self._chunk.buffers:
             self._chunk.store.reader.wait(buffer)
         self._masters = torch.empty_like(self._master().weight, dtype=master_dtype(self._chunk.dtype))

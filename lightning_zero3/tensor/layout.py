@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 ALIGNMENT_NUMEL = 64  # Matrix kernels are fastest, and round as they do without us, on aligned weights.
@@ -81,6 +82,16 @@ def pack(numels: Sequence[int], chunk_numel: int) -> list[range]:
 def only_padding_between(first: Span, second: Span) -> bool:
     """Whether `second` follows `first` with no other parameter's elements between them."""
     return second.start == _aligned(first.stop)
+
+
+def runs_of(spans: Sequence[Span], kinds: Sequence[object]) -> list[tuple[slice, Span]]:
+    """Join neighbours of equal kind, for one kernel to take. Return each run's indices, and the span that it covers."""
+    starts = [
+        index
+        for index, span in enumerate(spans)
+        if not index or kinds[index] != kinds[index - 1] or not only_padding_between(spans[index - 1], span)
+    ]
+    return [(slice(a, b), Span(spans[a].start, spans[b - 1].stop)) for a, b in pairwise([*starts, len(spans)])]
 
 
 def is_dense(size: Sequence[int], stride: Sequence[int]) -> bool:

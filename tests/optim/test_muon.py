@@ -10,6 +10,7 @@ from torch import nn, optim
 
 from lightning_zero3 import torch_private
 from lightning_zero3.optim.fused import FusedStep
+from lightning_zero3.optim.offload import OffloadOptimizer
 from tests.support.cards import RestlessCard, planning_on
 from tests.support.optimizers import OnMasters
 from tests.support.oracle import (
@@ -159,6 +160,28 @@ def test_compact_momentum_stays_close_and_does_not_depend_on_the_tier(ranks):
     compact = run({"state_dtype": "int8"})
     assert_same(compact, run(ON_DISK | {"state_dtype": "int8", "chunk_size": 256}), tolerance=0)
     assert_same(_only("loss", run(DDP)), _only("loss", compact), tolerance=5e-3)  # Momentum has 4 bits of mantissa.
+
+
+class AssignsBetween(Beside):
+    def step(self, closure):
+        loss, bias = self.parts[0].step(closure), self.param_groups[1]["params"][0]
+        bias.grad = halved = bias.grad / 2
+        self.parts[1].step()
+        see("halved", halved)
+        return loss
+
+
+def _fit_showing_masters_anew(make, trainer):
+    with patch.object(OffloadOptimizer, "_may_keep_showing_masters", return_value=False):
+        fit(make, trainer)
+
+
+@pytest.mark.parametrize("make", [Beside, AssignsBetween])
+@pytest.mark.parametrize("precision", ["bf16-true", "bf16-mixed"])
+def test_keeping_masters_shown_across_an_inner_step_changes_no_bit(ranks, make, precision):
+    settings = SHORT | {"precision": precision, "gradient_clip_val": 0.3}
+    fits = _fit_showing_masters_anew, fit
+    assert_same(*(ranks(1).run(observe, partial(each, make), ON_DEVICE, **settings) for each in fits), tolerance=0)
 
 
 class CompilesItsParts(Beside):

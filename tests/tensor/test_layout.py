@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 import torch
 
-from lightning_zero3.tensor.layout import ALIGNMENT_NUMEL, Layout, Span, is_dense, only_padding_between, pack
+from lightning_zero3.tensor.layout import ALIGNMENT_NUMEL, Layout, Span, is_dense, only_padding_between, pack, runs_of
 
 
 def sizes(rng):
@@ -59,3 +59,18 @@ def test_density():
         assert is_dense(tensor.shape, tensor.stride())
     for tensor in (base[:, :3], base[::2], base.expand(4, 6, 2)):
         assert not is_dense(tensor.shape, tensor.stride())
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_runs_are_the_longest_that_have_one_kind_and_no_stranger(seed):
+    rng = random.Random(seed)
+    layout = Layout.of([rng.randrange(1, 200) for _ in range(rng.randrange(30))], 1)
+    chosen = [index for index in range(len(layout.spans)) if rng.random() < 0.8]
+    spans, kinds = [layout.spans[index] for index in chosen], [rng.random() < 0.2 for _ in chosen]
+    runs = runs_of(spans, kinds)
+    assert [index for run, _ in runs for index in chosen[run]] == chosen
+    for run, covered in runs:
+        assert len(set(kinds[run])) == 1
+        assert [span for span in layout.spans if span.overlap(covered).numel] == spans[run]
+    for run, _ in runs[1:]:
+        assert kinds[run.start] != kinds[run.start - 1] or chosen[run.start] > chosen[run.start - 1] + 1
