@@ -15,7 +15,7 @@ import torch
 import lightning_zero3
 from benchmarks import plan_accuracy
 from benchmarks.compare import __main__ as command_line
-from benchmarks.compare import check, optimizers, process, report, trace_summary, workload
+from benchmarks.compare import check, optimizers, package, process, report, trace_summary, workload
 from benchmarks.compare.jobs import CLIP, SIZES, Job, Phase, bytes_of
 from benchmarks.compare.phases import read_phase
 from benchmarks.compare.systems import plain
@@ -220,6 +220,16 @@ def test_a_row_runs_another_copy_of_the_package(folder, records):
     (record,) = of(records, "zero3_offload", label="old")
     assert (record["status"], record["package"]["folder"]) == ("ok", str((folder / "old").resolve()))
     assert "| zero3_offload (old" in report.markdown(records, ["reference"])
+
+
+def test_a_library_that_is_there_but_does_not_load_is_not_recorded(tmp_path, monkeypatch):
+    assert Path(package.describe()["native"]).is_file()
+    (broken := tmp_path / "broken_copy").mkdir()
+    (broken / "__init__.py").touch()
+    (broken / "_native.so").write_bytes(b"built for another machine")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(package, "NAME", broken.name)
+    assert package.describe()["native"] is None
 
 
 def test_the_card_is_limited_to_its_share_of_the_gpu(monkeypatch):

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
-from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
@@ -30,8 +29,14 @@ def import_from(folder: str) -> None:
 
 def describe() -> dict[str, str | None]:
     folder = Path(import_module(NAME).__file__).parents[1]
-    native = find_spec(f"{NAME}._native")
-    return {"folder": str(folder), "commit": _commit(folder), "native": native and native.origin}
+    return {"folder": str(folder), "commit": _commit(folder), "native": _native()}
+
+
+def _native() -> str | None:
+    """Loads the library, so that the job runs the one that its record names. One that is there may still not load."""
+    with suppress(ImportError):
+        return import_module(f"{NAME}._native").__file__
+    return None
 
 
 def _commit(folder: Path) -> str | None:
