@@ -130,7 +130,9 @@ def _note(layer: nn.Module, parameter: Tensor) -> dict[str, Any]:
     largest = max(weights_of(layer, parameter).values(), key=Tensor.numel, default=None)
     if largest is None:
         return {"shape": list(parameter.shape)}
-    plain = {"shape": list(largest.shape), "sample": _sample(largest)}
+    # The start would not do: an embedding's is often zeros. At its end are the rows of added tokens.
+    middle, end = largest.numel() // 2, max(largest.numel() - _SAMPLE_NUMEL, 0)
+    plain = {"shape": list(largest.shape), "sample": _sample(largest, middle), "end": _sample(largest, end)}
     return {"shape": bnb.unpacked_shape(parameter), "packed": plain} if is_quantized_part(largest) else plain
 
 
@@ -138,21 +140,30 @@ def _is_as_noted(layer: nn.Module, parameter: Tensor, note: Mapping[str, Any]) -
     if bnb.awaits_packing(parameter):
         return "packed" in note and list(parameter.shape) == note["shape"]
     own = _note(layer, parameter)
-    return own.keys() == note.keys() and _are_alike(own.get("packed", own), note.get("packed", note))
-
-
-def _are_alike(own: Mapping[str, Any], note: Mapping[str, Any]) -> bool:
-    return own["shape"] == note["shape"] and all(
-        math.isclose(ours, noted, rel_tol=RELATIVE_TOLERANCE, abs_tol=ABSOLUTE_TOLERANCE)
-        or (math.isnan(ours) and math.isnan(noted))
-        for ours, noted in zip(own["sample"], note["sample"], strict=True)
+    return own.keys() - {"end"} == note.keys() - {"end"} and _are_alike(
+        own.get("packed", own), note.get("packed", note)
     )
 
 
-def _sample(parameter: Tensor) -> list[float]:
-    """Return a few values from the middle of a parameter. The start would not do: an embedding's is often zeros."""
-    middle = Span(parameter.numel() // 2, min(parameter.numel(), parameter.numel() // 2 + _SAMPLE_NUMEL))
-    values = _values(parameter, middle) if parameter.is_contiguous() else parameter.detach().flatten()[middle.slice]
+def _are_alike(own: Mapping[str, Any], note: Mapping[str, Any]) -> bool:
+    if own["shape"] != note["shape"] or not _are_close(own["sample"], note["sample"], 0):
+        return False
+    # By default, transformers gives new rows the mean of the old ones and a trace of noise, which does no harm.
+    noise = RELATIVE_TOLERANCE * max(filter(math.isfinite, map(abs, note["sample"])), default=0)
+    return "end" not in note or _are_close(own["end"], note["end"], noise)
+
+
+def _are_close(own: list[float], sample: list[float], noise: float) -> bool:
+    return all(
+        math.isclose(ours, noted, rel_tol=RELATIVE_TOLERANCE, abs_tol=ABSOLUTE_TOLERANCE + noise)
+        or (math.isnan(ours) and math.isnan(noted))
+        for ours, noted in zip(own, sample, strict=True)
+    )
+
+
+def _sample(parameter: Tensor, start: int) -> list[float]:
+    part = Span(start, min(parameter.numel(), start + _SAMPLE_NUMEL))
+    values = _values(parameter, part) if parameter.is_contiguous() else parameter.detach().flatten()[part.slice]
     return [float(value.real) for value in values.tolist()]
 
 

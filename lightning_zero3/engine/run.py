@@ -20,7 +20,7 @@ from lightning_zero3.model.weights import round_as_ddp_does
 from lightning_zero3.ops.kernels import Kernels
 from lightning_zero3.optim.fused import FusedStep
 from lightning_zero3.optim.known import recipe_for
-from lightning_zero3.optim.offload import OffloadOptimizer
+from lightning_zero3.optim.offload import OffloadOptimizer, optimizers_in_use
 from lightning_zero3.optim.routes import Routes
 from lightning_zero3.planning.planner import FixedPlanner, Planner
 from lightning_zero3.planning.report import describe_disk
@@ -61,7 +61,8 @@ class Run:
         self.cache, self._streamer = DeviceCache(store), TileStreamer(device)
         self._accumulators = Accumulators(store, self._kernels, placement.cpus, options.gradient_dtype)
         self.hooks = GradientHooks(store, self._accumulators)
-        self.model = ShardedModel(module, store, self.cache, self.hooks, options.chunk_bytes, _AUTOCAST.get(precision))
+        autocast = _AUTOCAST.get(precision)
+        self.model = ShardedModel(module, store, self.cache, self.hooks, options.chunk_bytes, autocast, _optimized)
 
         streamer = self._streamer if device.type == "cuda" and options.route is not Route.CPU else None
         self._working = WorkingMemory(store.allocator.ledger, self.cache, self.hooks, streamer)
@@ -128,3 +129,7 @@ def _updating_devices(options: Options, device: torch.device) -> set[torch.devic
     if options.state is Tier.DEVICE:
         return {device}
     return {HOST} if options.state is Tier.HOST and options.route is Route.CPU else {HOST, device}
+
+
+def _optimized() -> list[torch.Tensor]:
+    return [p for optimizer in optimizers_in_use for group in optimizer.param_groups for p in group["params"]]

@@ -6,10 +6,12 @@ A parameter's values go into an `InitShard`, until `ShardedModel` packs them int
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from itertools import count
 from typing import NamedTuple
 from unittest.mock import patch
 
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 from tqdm import tqdm
 
 from lightning_zero3 import torch_private
@@ -78,6 +80,7 @@ class _InitBinding:
 
 class _Waiting(NamedTuple):
     name: str
+    place: tuple[int, str]  # The layer's number and the attribute. Ranks may fill the same layers in different orders.
     layer: weakref.ref[nn.Module]
     parameter: weakref.ref[nn.Parameter]
 
@@ -86,16 +89,19 @@ class _InitSharder:
     def __init__(self, join_world: Callable[[], World], memory: InitMemory, whole_bytes: int) -> None:
         self._join_world, self._memory, self._whole_bytes = join_world, memory, whole_bytes
         self._waiting: dict[int, _Waiting] = {}
+        self._layer_numbers, self._numbers = WeakIdKeyDictionary(), count()
         self._count = self._new_bytes = 0
         self._progress: tqdm | None = None
 
     def on_registration(self, module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
         bnb.serve()
+        if module not in self._layer_numbers:
+            self._layer_numbers[module] = next(self._numbers)
         if parameter is None or isinstance(parameter, ShardedTensor) or not is_made(parameter):
             return
         self._count += 1
-        name = f"{type(module).__name__}.{name}"
-        self._waiting[self._count] = _Waiting(name, weakref.ref(module), weakref.ref(parameter))
+        name, place = f"{type(module).__name__}.{name}", (self._layer_numbers[module], name)
+        self._waiting[self._count] = _Waiting(name, place, weakref.ref(module), weakref.ref(parameter))
         self._new_bytes += parameter.numel() * parameter.itemsize
         if self._new_bytes > self._whole_bytes:
             self._new_bytes = 0
@@ -130,11 +136,11 @@ class _InitSharder:
 
     def _shard_waiting(self) -> None:
         ready = {number: weights for number in list(self._waiting) if (weights := self._ready_weights(number))}
-        world = self._join_world()
+        own, world = {(number, self._waiting[number].place) for number in ready}, self._join_world()
         everyones = world.exchange(
-            "the sharding of parameters while the model is built", (set(ready), machine.free_host_bytes())
+            "the sharding of parameters while the model is built", (own, machine.free_host_bytes())
         )
-        agreed = sorted(set.intersection(*(theirs for theirs, _ in everyones)))
+        agreed = sorted(number for number, _ in set.intersection(*(theirs for theirs, _ in everyones)))
         needed = sum(weight.nbytes for number in agreed for weight in ready[number].values())
         if 2 * needed > (free := min(free for _, free in everyones)):
             raise MemoryError(
@@ -143,7 +149,7 @@ class _InitSharder:
                 f"{'' if self._memory.can_spill else ', or give an `nvme_path`'}."
             )
         for number in agreed:
-            name, layer, parameter = self._waiting.pop(number)
+            name, _, layer, parameter = self._waiting.pop(number)
             for suffix, weight in ready[number].items():
                 if not isinstance(weight, ShardedTensor):  # A tied one is registered twice.
                     self.shard(weight, name + suffix, weight)

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import count
 
 import torch
@@ -41,7 +41,10 @@ class ShardedModel:
         hooks: GradientHooks,
         chunk_bytes: int,
         autocast: torch.dtype | None,
+        optimized: Callable[[], Iterable[Tensor]],
     ) -> None:
+        """`optimized` lists the optimizers' parameters, which go on training even if they leave the module."""
+        self._optimized = optimized
         self.module, self._store, self._cache, self._hooks = module, store, cache, hooks
         self._world, self._chunk_bytes, self._autocast = store.world, chunk_bytes, autocast
         self.bound: list[BoundParameter] = []
@@ -63,7 +66,7 @@ class ShardedModel:
             if not local or not (name in local or (is_quantized_part(weight) and name.rpartition(".")[0] in local))
         }
         check_untied(parameters)
-        self._release_all_but(parameters.values())
+        self._release_all_but([*parameters.values(), *self._optimized()])
         new = {
             name: parameter
             for name, parameter in parameters.items()

@@ -212,6 +212,8 @@ def has_accumulator_hooks(parameter: Tensor) -> bool:
     """Whether a hook is on the node that accumulates the parameter's gradient. New contents would have another node."""
     if not (parameter.requires_grad and torch_private.other_references(parameter)):
         return False
+    if torch_private.has_multi_grad_hook(parameter):
+        return True
     with torch.inference_mode(False):
         node = torch.autograd.graph.get_gradient_edge(parameter).node
     with node.register_hook(print) as after, node.register_prehook(print) as before:  # A handle leads to all the hooks.

@@ -57,6 +57,11 @@ class Bindable(Tensor):
     zero3_source: Source
     zero3_binding: Binding | None = None
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """Libraries replace a parameter by `type(p)(value)`. They get the class that `p` stands in for."""
+        plain = (base for base in cls.__mro__ if issubclass(base, Tensor) and not issubclass(base, Bindable))
+        return next((base for base in plain if base not in ShardedTensor.__mro__), nn.Parameter)(*args, **kwargs)
+
     @cached_property
     def zero3_plain_class(self) -> type[Tensor]:
         """What it was before it was sharded. This default is for what never was, such as `nn.Parameter(p.data)`."""

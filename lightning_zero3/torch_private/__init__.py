@@ -43,11 +43,19 @@ def swap_contents(tensor: Tensor, other: Tensor) -> None:
     `torch.utils.swap_tensors` refuses tensors with weak references or live views, and drops attributes and hooks.
     """
     other.requires_grad_(tensor.requires_grad)
+    if tensor.is_leaf and other.is_leaf and tensor.grad_dtype != tensor.dtype:
+        other.grad_dtype = tensor.grad_dtype
     tensor.__class__, other.__class__ = other.__class__, tensor.__class__
     torch._C._swap_tensor_impl(tensor, other)
     for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         if getattr(tensor, hooks) is not None:
             setattr(tensor, hooks, getattr(tensor, hooks))  # Assigning them attaches them to the new contents.
+
+
+def has_multi_grad_hook(tensor: Tensor) -> bool:
+    """Whether `register_multi_grad_hook` waits for the tensor's gradient accumulator, on which it puts no hook."""
+    names = (getattr(hook, "__qualname__", "") for hook in (tensor._backward_hooks or {}).values())
+    return any(name.startswith("register_multi_grad_hook.") for name in names)
 
 
 def set_data(tensor: Tensor, value: Tensor) -> None:

@@ -228,3 +228,17 @@ def resume_and_save(path):
 def test_what_a_resumed_checkpoint_had_stays_in_the_next(ranks, tmp_path):
     ranks(1).run(resume_and_save, path := tmp_path / "a.ckpt")
     assert "net.2.weight" in torch.load(path)["state_dict"]
+
+
+def _resume_with_the_last_row_off_by(error, path):
+    for steps, ckpt_path in ((1, None), (2, path)):
+        torch.manual_seed(0)
+        (model := Program()).net[0].requires_grad_(False).weight[-1] = error * (steps - 1)
+        (trainer := make_trainer(EXCLUDING, max_steps=steps)).fit(model, ckpt_path=ckpt_path)
+        trainer.save_checkpoint(path)
+
+
+def test_other_rows_at_the_end_of_a_frozen_weight_are_refused_but_noise_is_not(ranks, tmp_path):
+    ranks(1).run(_resume_with_the_last_row_off_by, 1e-5, tmp_path / "a.ckpt")
+    with pytest.raises(Exception, match=r"does not have the ones that it was trained with: .?net\.0\.weight"):
+        ranks(1).run(_resume_with_the_last_row_off_by, 0.02, tmp_path / "b.ckpt")

@@ -113,6 +113,52 @@ class KeepsAViewWithAGraph(Program):
         self.views = {"row": self.to(DEVICE).net[0].weight[0]}
 
 
+class WaitsForAllGradients(Program):
+    def on_train_start(self):
+        torch.autograd.graph.register_multi_grad_hook(list(self.parameters()), lambda all_: see("hooked", len(all_)))
+
+
+class WaitsForAllGradientsEarly(Program):
+    def setup(self, stage):
+        WaitsForAllGradients.on_train_start(self.to(DEVICE))
+
+
+class TrainsALayerThatComesAndGoes(Program):
+    def extend(self):
+        self.head = nn.Linear(WIDTH, WIDTH)
+        self.kept = [self.head]
+
+    def on_train_batch_start(self, _, index):
+        self.head = None if index in (1, 2, 3) else self.kept[0]
+
+    def forward(self, inputs):
+        return self.kept[0](self.net(inputs))
+
+
+class WidensItsGradients(Program):
+    def on_train_start(self):
+        for parameter in self.parameters():
+            parameter.grad_dtype = None
+
+    def on_after_backward(self):
+        see("dtypes", [parameter.grad_dtype for parameter in self.parameters()])
+
+
+class RebuildsParametersByTheirType(Program):
+    def on_train_batch_end(self, *_):
+        made = type(weight := self.net[0].weight)(weight.detach() * 2, requires_grad=False)
+        see("kind", (type(made), made.requires_grad))
+        see("made", made)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize(
+    "program", [WaitsForAllGradients, TrainsALayerThatComesAndGoes, WidensItsGradients, RebuildsParametersByTheirType]
+)
+def test_what_a_program_holds_of_a_parameter_keeps_working(ranks, size, program):
+    assert_matches_ddp(ranks(size), program.main, STARVED, ON_DEVICE, accumulate_grad_batches=2)
+
+
 class HooksAnAccumulatorEarly(Program):
     def setup(self, stage):
         HooksAnAccumulator.on_train_start(self.to(DEVICE))
@@ -134,6 +180,7 @@ def _fit(program):
     [
         (KeepsAViewWithAGraph, "shares memory with the parameter net.0.weight"),
         (HooksAnAccumulatorEarly, "gradient accumulator of net.0.weight"),
+        (WaitsForAllGradientsEarly, "gradient accumulator of net.0.weight"),
         (TiesTwoNewLayers, "first.weight and second.weight share memory"),
     ],
 )

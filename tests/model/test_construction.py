@@ -86,6 +86,21 @@ class KeptOutsideTheModule(Built):
             see("copy", self.outside[0][0][0].weight)
 
 
+class FilledInAnOrderOfEachRanksOwn(Built):
+    def build(self):
+        layers = [nn.Linear(WIDTH, WIDTH, bias=False, device="meta") for _ in range(8)]
+        for index in range(8)[:: -1 if self.global_rank else 1]:
+            layers[index].weight = nn.Parameter(torch.eye(WIDTH) + index / 50)
+        self.outside, self.net = [nn.Sequential(*layers)], block()
+
+    def on_fit_end(self):
+        see("outside", torch.stack([layer.weight for layer in self.outside[0]]))
+
+
+def test_ranks_may_fill_layers_in_different_orders(ranks):
+    assert_matches_ddp(ranks(2), FilledInAnOrderOfEachRanksOwn.main, STARVED, max_epochs=1)
+
+
 class InInitModule(Initialised):
     @classmethod
     def main(cls, trainer):
@@ -237,3 +252,30 @@ def test_from_pretrained_with_a_new_head_and_save_pretrained(ranks, tmp_path):
     config = GPT2Config(vocab_size=30, n_positions=8, n_embd=8, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
     GPT2LMHeadModel(config).save_pretrained(tmp_path)
     assert_matches_ddp(ranks(2), partial(fit_pretrained, tmp_path), STARVED)
+
+
+class Name(str):
+    """Hashes differently on each rank, as strings do. The tests' ranks may share one seed."""
+
+    def __hash__(self):
+        return hash((str(self), torch.distributed.get_rank()))
+
+
+def fit_with_missing_layers(folder, trainer):
+    from transformers import GPT2ForSequenceClassification as Model
+
+    def make(model, missing_keys, *args, real=Model._move_missing_keys_from_meta_to_device):
+        real(model, set(map(Name, missing_keys - model.all_tied_weights_keys.keys())), *args)
+
+    with patch("transformers.PreTrainedModel._move_missing_keys_from_meta_to_device", make):
+        fit_pretrained(folder, trainer)
+
+
+def test_from_pretrained_makes_missing_weights_in_one_order(ranks, tmp_path):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(vocab_size=30, n_positions=8, n_embd=8, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+    GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    config.n_layer = 3
+    config.save_pretrained(tmp_path)
+    assert_matches_ddp(ranks(2), partial(fit_with_missing_layers, tmp_path), STARVED)
