@@ -43,7 +43,7 @@ def swap_contents(tensor: Tensor, other: Tensor) -> None:
     `torch.utils.swap_tensors` refuses tensors with weak references or live views, and drops attributes and hooks.
     """
     other.requires_grad_(tensor.requires_grad)
-    if tensor.is_leaf and other.is_leaf and tensor.grad_dtype != tensor.dtype:
+    if not tensor._is_view() and tensor.is_leaf and tensor.grad_dtype != tensor.dtype:  # Asking a view may raise.
         other.grad_dtype = tensor.grad_dtype
     tensor.__class__, other.__class__ = other.__class__, tensor.__class__
     torch._C._swap_tensor_impl(tensor, other)
