@@ -19,6 +19,10 @@ from lightning_zero3.storage.tiers import HOST, Tier
 from lightning_zero3.storage.tile_streamer import Operand, TileStreamer
 from lightning_zero3.storage.waits import Cause
 
+# Offloaded bytes an element. Streaming so few loads the link as the CPU's fetch of a weight and its sum would, and
+# needs neither mirrors nor the CPU.
+MOST_STREAMED_ITEMSIZE = 4
+
 
 class Routes:
     def __init__(self, store: ShardStore, kernels: Kernels, streamer: TileStreamer, route: Route) -> None:
@@ -37,7 +41,7 @@ class Routes:
             store.change_now(partial(self._run, update, store.device), update.written)
         elif any(buffer.tier is Tier.DISK for buffer in buffers):
             self._queue(self._start_on_disk(update, store.device if state_is_on_device else HOST), update, Cause.DISK)
-        elif state_is_on_device or self._route is Route.STREAMED:
+        elif state_is_on_device or self._streams(update):
             self._queue([self._start_streaming(update, piece) for piece in update.pieces], update, Cause.PCIE)
         elif update.master[0] is update.chunk.weight.mirror:
             self._queue_mirrored(update)
@@ -54,7 +58,13 @@ class Routes:
         """Whether an update's state and the rest of its master are in the host's memory, and are updated there."""
         is_on_host = all(buffer.tier is Tier.HOST for buffer in update.written[1:])
         is_on_disk = any(buffer.tier is Tier.DISK for buffer in update.buffers)
-        return is_on_host and not is_on_disk and bool(update.state) and self._route is not Route.STREAMED
+        return is_on_host and not is_on_disk and bool(update.state) and not self._streams(update)
+
+    def _streams(self, update: Update) -> bool:
+        if self._route is Route.AUTO and update.master[0].tier is update.gradient.tier is Tier.DEVICE:
+            offloaded = (buffer for buffer in update.buffers if buffer.tier is not Tier.DEVICE)
+            return sum(buffer.dtype.itemsize for buffer in offloaded) <= MOST_STREAMED_ITEMSIZE
+        return self._route is Route.STREAMED
 
     def _queue_mirrored(self, update: Update) -> None:
         """Update a weight that is on the device in its mirror. The copies both ways overlap other chunks' kernels.

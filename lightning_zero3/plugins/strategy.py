@@ -60,7 +60,8 @@ class Zero3Strategy(DDPStrategy):
         fetch: How a rank gets the shards of the others: "shared" memory, "all_gather", or "auto" for the
             faster of the two.
         update_route: Where offloaded state is updated: on the "cpu", or "streamed" through the device. "auto" is the
-            CPU, with part of the work put off until the next backward.
+            CPU, with part of the work put off until the next backward, but streams small state to weights and
+            gradients that are on the device.
         gradient_dtype: The dtype in which gradients are summed: "auto" for fp32, or "bfloat16" to save 2 bytes a
             parameter by summing as DDP does. That needs `precision="bf16-true"`.
         state_dtype: How a fused optimizer's moments are stored: "auto" for fp32, "bfloat16" or "int8". The masters

@@ -9,8 +9,10 @@ import torch
 from lightning_zero3.optim.routes import Routes
 from lightning_zero3.storage import tile_streamer
 from lightning_zero3.storage.tile_streamer import TileStreamer
+from tests.support.cards import Card
 from tests.support.optimizers import OPTIMIZERS, Broad
 from tests.support.oracle import DDP, OFFLOADED, ON_DEVICE, assert_same, observe, see
+from tests.support.planning import CHUNKS, TenSteps, observe_on_card
 
 
 def fit(name, trainer):
@@ -60,6 +62,23 @@ def test_several_ranks_stream_their_shards(ranks, size, nodes):
     results = ranks(size, nodes).run(_in_small_tiles, "adam with l2", OFFLOADED | {"update_route": "streamed"})
     assert [used for _, used in results] == [(False, True)] * size
     assert_same(ranks(size, nodes).run(observe, partial(fit, "adam with l2"), DDP), [seen for seen, _ in results])
+
+
+def _accumulate_on_a_small_card(options, batches):
+    settings = {"precision": "bf16-true", "accumulate_grad_batches": batches, "max_epochs": 1, "delays": True}
+    with patch.object(TileStreamer, "run", autospec=True, side_effect=TileStreamer.run) as streamed:
+        seen, usages, *_ = observe_on_card(TenSteps, CHUNKS | options, Card(90_000), **settings)
+    return seen, usages[-1]["host"], streamed.called
+
+
+@pytest.mark.parametrize("batches", [2, 4], ids=["sharded", "resident"])
+@pytest.mark.parametrize(("state_dtype", "streams"), [("int8", True), ("bfloat16", False)])
+def test_small_state_is_streamed_to_weights_and_sums_on_the_device(ranks, state_dtype, streams, batches):
+    options = {"state_dtype": state_dtype}
+    ((wanted, *_),) = ranks(1).run(_accumulate_on_a_small_card, options | {"update_route": "cpu"}, batches)
+    ((seen, host, streamed),) = ranks(1).run(_accumulate_on_a_small_card, options, batches)
+    assert host["optimizer state"] and (streamed, not host["mirrors"]) == (streams, streams)
+    assert_same([wanted], [seen], tolerance=0)
 
 
 def _with_a_broken_streamer():

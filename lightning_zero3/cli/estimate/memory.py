@@ -10,6 +10,7 @@ from lightning_zero3.cli.estimate.hardware import CONTEXT_BYTES, Hardware
 from lightning_zero3.cli.estimate.shape import Shape
 from lightning_zero3.cli.estimate.training import Training
 from lightning_zero3.gradients.accumulators import MOST_STAGED_BYTES
+from lightning_zero3.optim.routes import MOST_STREAMED_ITEMSIZE
 from lightning_zero3.planning.plan import Claim, count_kept
 from lightning_zero3.planning.planner import FIRST_SLACK, HEADROOM_SHARE, WINDOW_BYTES
 from lightning_zero3.planning.working_memory import MOST_TRANSIT_BYTES
@@ -39,6 +40,7 @@ class Memory:
     fetched_bytes: int  # The weights that one pass reads and that are not on its GPU for good.
     trained_numel: int
     offloaded_numel: int  # Those of the trained parameters whose state is not on a GPU.
+    streamed_numel: int  # Those of them that a GPU updates all the same.
     offloaded_gradient_share: float
     shares_weights: bool
     offloaded_activation_bytes: int  # Of one rank.
@@ -80,10 +82,10 @@ def memory_of(shape: Shape, training: Training, hardware: Hardware) -> Memory:
     offloaded_numel = sum(chunk.numel for chunk in chunks[kept:] if chunk.trained)
     away = chunks if hardware.ranks > 1 else chunks[kept:]
     fetched_bytes = sum(chunk.read_bytes for chunk in away)
-    if hardware.ranks == 1:  # Sums and weights on the device have mirrors beside their state, if the host has room.
-        sum_bytes = offloaded_numel * training.parameter_bytes(True, 1)[Role.GRADIENTS] - offloaded[Role.GRADIENTS]
-        mirror_bytes = max(offloaded_numel * training.read_dtype(True).itemsize - fetched_bytes, 0)
-        on_host += Counter({Role.STAGING: min(sum_bytes + mirror_bytes, host_limit - on_host.total())})
+    streamed_numel = 0
+    if hardware.ranks == 1:
+        streamed_numel, mirror_bytes = _split_from_state(training, offloaded_numel, offloaded, fetched_bytes)
+        on_host += Counter({Role.STAGING: min(mirror_bytes, host_limit - on_host.total())})
 
     # A model is built on the host, or else on disk. With "auto" its first batch leaves weights and gradients there too.
     node_bytes = weight_bytes // hardware.nodes
@@ -121,6 +123,7 @@ def memory_of(shape: Shape, training: Training, hardware: Hardware) -> Memory:
         fetched_bytes=fetched_bytes,
         trained_numel=sum(chunk.numel for chunk in chunks if chunk.trained),
         offloaded_numel=offloaded_numel,
+        streamed_numel=streamed_numel,
         offloaded_gradient_share=offloaded[Role.GRADIENTS] / max(everything[Role.GRADIENTS], 1),
         shares_weights=shares,
         offloaded_activation_bytes=sent_bytes,
@@ -226,6 +229,14 @@ def _count_on_device(
     most = _room_bytes(activations, training, hardware, with_headroom=False) - max(c.read_bytes for c in chunks)
     bare = [Claim(claim.nbytes) for claim in claims]
     return min(kept, count_kept(bare, most, sum(claim.nbytes for claim in bare)))
+
+
+def _split_from_state(training: Training, numel: int, offloaded: Counter[Role], fetched_bytes: int) -> tuple[int, int]:
+    """Of the `numel` whose state is offloaded, return how many are streamed, and the bytes of the others' mirrors."""
+    weight, total = training.read_dtype(True).itemsize, training.parameter_bytes(True, 1)[Role.GRADIENTS]
+    sums, weights = numel - offloaded[Role.GRADIENTS] // total, max(numel - fetched_bytes // weight, 0)  # On the GPU.
+    streamed = min(sums, weights) if training.state_itemsize <= MOST_STREAMED_ITEMSIZE else 0
+    return streamed, (sums - streamed) * total + (weights - streamed) * weight
 
 
 def _spilled(offloaded: Counter[Role], host_bytes: int, offload: str) -> Counter[Role]:

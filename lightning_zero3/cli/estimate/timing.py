@@ -204,7 +204,8 @@ def _update_seconds(
     training: Training, hardware: Hardware, memory: Memory, clock: _Clock, backward_s: float
 ) -> dict[str, float]:
     """Return the seconds that host memory, disk and links each need to deliver the updated weights to forward."""
-    costs, numel = training.parameter_bytes(True, hardware.ranks), memory.offloaded_numel / hardware.nodes
+    costs = training.parameter_bytes(True, hardware.ranks)
+    numel = (memory.offloaded_numel - memory.streamed_numel) / hardware.nodes
     written, weight = costs.total() - costs[Role.GRADIENTS], training.read_dtype(True).itemsize
     host_s = _host_seconds(numel * (costs.total() + written), clock)
     on_disk = memory.buffers[Tier.DISK]
@@ -223,8 +224,9 @@ def _update_seconds(
     late_share = min(backward_s * memory.offloaded_numel / memory.trained_numel / late_s, 1) if late_s else 0
     new_bytes = (memory.trained_numel if shares else numel) * weight
     moved_bytes = numel * (costs.total() + written - late_share * costs[Role.STATE])
-    host_s = _host_seconds(moved_bytes + new_bytes * hardware.node_ranks, clock)
-    return parts | {"host memory": host_s, "PCIe": clock(new_bytes, "to_gpu")}
+    streamed_bytes = memory.streamed_numel * training.state_itemsize  # Each way.
+    host_s = _host_seconds(moved_bytes + new_bytes * hardware.node_ranks + 2 * streamed_bytes, clock)
+    return parts | {"host memory": host_s, "PCIe": clock(new_bytes, "to_gpu") + clock(streamed_bytes, "both_ways")}
 
 
 def _host_seconds(nbytes: float, clock: _Clock) -> float:

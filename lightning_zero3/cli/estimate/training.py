@@ -37,6 +37,12 @@ class Training:
     def compute_dtype(self) -> torch.dtype:
         return getattr(torch, PRECISIONS[self.precision][1])
 
+    @property
+    def state_itemsize(self) -> int:
+        """The bytes of a trained element that only its update uses."""
+        costs = self.parameter_bytes(True, 1)
+        return costs.total() - costs[Role.GRADIENTS] - self.read_dtype(True).itemsize
+
     def read_dtype(self, trained: bool) -> torch.dtype:
         """Return the dtype of the flat buffer that is fetched for compute."""
         return weight_dtype(self.dtype, trained, None if self.compute_dtype == self.dtype else self.compute_dtype)
