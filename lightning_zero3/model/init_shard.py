@@ -86,7 +86,7 @@ class InitShard(Backing):
     def _scatter(self) -> Tensor | None:
         with torch.inference_mode(False):
             whole = host.empty(self._layout.whole.numel, self.dtype)  # Untouched on other ranks.
-            whole[: len(self._outgoing)].copy_(self._outgoing)
+            host.fill(whole[: len(self._outgoing)], self._outgoing)
             self._keep(self._world.channel.scatter(whole, f"a write to {self._name}"))
         self._whole, self._outgoing = None, whole.new_empty(0)
         return None

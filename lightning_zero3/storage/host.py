@@ -20,6 +20,7 @@ from torch import Tensor
 
 _HUGE_PAGE_BYTES = 2 << 20
 _HEAP_LIMIT_BYTES = 31 << 20  # About where glibc stops using its heap, in which huge pages would waste memory.
+_FILL_BYTES = 32 * _HUGE_PAGE_BYTES  # A page or more for each thread.
 _WORTH_TRIMMING_BYTES = 1 << 20
 _LOOK_EVERY_BYTES, _MOST_GROWTH_BYTES = 16 << 20, 128 << 20
 _ALIGNMENT_BYTES = 256
@@ -65,6 +66,16 @@ def empty(numel: int, dtype: torch.dtype) -> Tensor:
         skipped = -memory.data_ptr() % mmap.PAGESIZE
         _libc.madvise(memory.data_ptr() + skipped, memory.nbytes - skipped - mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
     return memory
+
+
+def fill(fresh: Tensor, values: Tensor) -> None:
+    """Copy flat `values` into pages that are still to be faulted in, on all of torch's threads and not CUDA's one."""
+    if not values.is_cuda:
+        fresh.copy_(values)
+        return
+    numel = _FILL_BYTES // values.itemsize
+    for part, tile in zip(fresh.split(numel), values.split(numel), strict=True):
+        part.copy_(torch.empty(len(tile), dtype=tile.dtype, device="cpu", pin_memory=True).copy_(tile))
 
 
 def open_nameless_file() -> IO[bytes]:

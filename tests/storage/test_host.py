@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lightning_zero3.storage import host
-from tests.support.ranks import needs_gpu
+from tests.support.ranks import DEVICE, needs_gpu
 
 
 def is_mapped(address):
@@ -42,3 +42,11 @@ def test_memory_that_cannot_be_locked_still_works_with_a_warning():
     with pytest.warns(UserWarning, match="could not be page-locked"):
         assert not host.lock(memory)  # Locking twice fails as a low limit does.
     assert torch.equal(memory.cuda() + 1, torch.full_like(memory, 4, device="cuda"))
+
+
+@pytest.mark.parametrize("numel", [0, 5, 16, 37])
+def test_fresh_memory_is_filled_whatever_the_last_tile_holds(monkeypatch, numel):
+    monkeypatch.setattr(host, "_FILL_BYTES", 32)
+    values, fresh = torch.arange(numel, dtype=torch.bfloat16), host.empty(numel, torch.bfloat16)
+    host.fill(fresh, values.to(DEVICE))
+    assert torch.equal(fresh, values)
