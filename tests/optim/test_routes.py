@@ -64,19 +64,19 @@ def test_several_ranks_stream_their_shards(ranks, size, nodes):
     assert_same(ranks(size, nodes).run(observe, partial(fit, "adam with l2"), DDP), [seen for seen, _ in results])
 
 
-def _accumulate_on_a_small_card(options, batches):
+def _accumulate_with_little_room(options, batches):
     settings = {"precision": "bf16-true", "accumulate_grad_batches": batches, "max_epochs": 1, "delays": True}
     with patch.object(TileStreamer, "run", autospec=True, side_effect=TileStreamer.run) as streamed:
-        seen, usages, *_ = observe_on_card(TenSteps, CHUNKS | options, Card(90_000), **settings)
+        seen, usages, *_ = observe_on_card(TenSteps, CHUNKS | options, Card(10**6), **settings)
     return seen, usages[-1]["host"], streamed.called
 
 
 @pytest.mark.parametrize("batches", [2, 4], ids=["sharded", "resident"])
 @pytest.mark.parametrize(("state_dtype", "streams"), [("int8", True), ("bfloat16", False)])
 def test_small_state_is_streamed_to_weights_and_sums_on_the_device(ranks, state_dtype, streams, batches):
-    options = {"state_dtype": state_dtype}
-    ((wanted, *_),) = ranks(1).run(_accumulate_on_a_small_card, options | {"update_route": "cpu"}, batches)
-    ((seen, host, streamed),) = ranks(1).run(_accumulate_on_a_small_card, options, batches)
+    options = {"state_dtype": state_dtype, "device_memory": 84_000}
+    ((wanted, *_),) = ranks(1).run(_accumulate_with_little_room, options | {"update_route": "cpu"}, batches)
+    ((seen, host, streamed),) = ranks(1).run(_accumulate_with_little_room, options, batches)
     assert host["optimizer state"] and (streamed, not host["mirrors"]) == (streams, streams)
     assert_same([wanted], [seen], tolerance=0)
 
