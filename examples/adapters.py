@@ -10,6 +10,9 @@ from transformers import BitsAndBytesConfig
 def with_adapters(model: nn.Module, rank: int, task_type: str | None = None) -> nn.Module:
     from peft import LoraConfig, get_peft_model  # It takes seconds to import.
 
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):  # An evaluation would repack it for a kernel with no backward.
+            layer.support_avx512bf16_for_cpu = False
     config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type=task_type)
     return get_peft_model(model, config)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from adapters import with_adapters
+from adapters import quantizing, with_adapters
 from chunked_loss import chunked_loss, require_plain_head
 from corpus import CorpusError, docstrings_by_module, python_reference, read_columns, read_text
 
@@ -86,6 +86,17 @@ def test_the_language_model_learns(ranks, tmp_path, config):
     before, _, after = output.split("Held-out loss: ")[1].split()[:3]
     most = 0.95 if name in ("lora", "qlora") else 0.8  # The frozen head of this random model keeps most of the loss.
     assert float(after) < most * float(before) and "Sample:" in output and "optimizer state" in output
+
+
+def test_an_evaluation_leaves_a_quantized_base_fit_to_train_on(tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    base = AutoModelForCausalLM.from_pretrained(save_base(tmp_path), **quantizing("nf4", torch.device("cpu")))
+    model, tokens = with_adapters(base, 2), torch.arange(12).view(2, 6)
+    with torch.no_grad():
+        model.eval()(tokens)
+    model.train()(tokens, labels=tokens).loss.backward()
+    assert all(parameter.grad.any() for name, parameter in model.named_parameters() if "lora_B" in name)
 
 
 def _on_a_table(folder):
