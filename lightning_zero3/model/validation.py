@@ -42,7 +42,10 @@ def check_parameters(module: nn.Module, parameters: dict[str, Tensor], world: Wo
 
 
 def have_own_sources(parameters: Collection[Bindable]) -> bool:
-    return len({p.zero3_source for p in parameters if p.zero3_source.twin is None}) == len(parameters)
+    """Whether no two of their sources and twins are the same. A twin that is gone is known by its weak reference."""
+    sources = [parameter.zero3_source for parameter in parameters]
+    twins = [source.twin[0]() or id(source.twin[0]) for source in sources if source.twin is not None]
+    return len({*sources, *twins}) == len(sources) + len(twins)
 
 
 def check_untied(parameters: dict[str, Tensor]) -> None:
