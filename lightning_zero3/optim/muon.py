@@ -42,9 +42,10 @@ class MuonStep:
         for chunk in chunks:
             chunk.keep_master()
         counts = self._state.advance((bound, rule.keys) for rule, bound in members)
-        # Matrices of one size take as long, so no rank waits for another.
+        # Matrices of one size take as long, so no rank waits for another. The largest go first, because the device
+        # then has work while the small ones, which take longer to launch than to run, are launched.
         matrices = [_Matrix(*member, count) for member, count in zip(members, counts, strict=True)]
-        matrices.sort(key=lambda matrix: matrix.bound.slot.span.numel)
+        matrices.sort(key=lambda matrix: matrix.bound.slot.span.numel, reverse=True)
         for chunk in chunks:
             for buffer in (self._accumulators.buffers[chunk], *self._written(chunk)):
                 store.reader.wait(buffer)
