@@ -1,9 +1,12 @@
 """What shares a parameter's or a gradient's memory under DDP keeps its link, or is refused by name."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from torch import nn
 
+from lightning_zero3.model import sharded_model
 from tests.support.oracle import CROWDED, ON_DEVICE, STARVED, WIDTH, Program, assert_matches_ddp, make_trainer, see
 from tests.support.ranks import DEVICE
 
@@ -171,6 +174,16 @@ class TiesTwoNewLayers(Program):
         self.first.weight.data = self.second.weight.data = old[0].weight.data
 
 
+class TiesTwoLayersToOneThatLeaves(Program):
+    def configure_model(self):
+        self.first, self.second, self.old = (nn.Linear(30, 30).requires_grad_(False) for _ in range(3))
+
+    def on_train_batch_start(self, _, index):
+        if index == 1:
+            self.first.weight.data = self.second.weight.data = self.old.weight.data
+            self.old.weight.data = torch.ones(30, 30, device=self.device)
+
+
 def _fit(program):
     make_trainer(STARVED).fit(program())
 
@@ -182,8 +195,26 @@ def _fit(program):
         (HooksAnAccumulatorEarly, "gradient accumulator of net.0.weight"),
         (WaitsForAllGradientsEarly, "gradient accumulator of net.0.weight"),
         (TiesTwoNewLayers, "first.weight and second.weight share memory"),
+        (TiesTwoLayersToOneThatLeaves, "first.weight and second.weight share memory"),
     ],
 )
 def test_a_link_that_cannot_be_kept_is_refused_by_name(ranks, program, message):
     with pytest.raises(Exception, match=message):
         ranks(1).run(_fit, program)
+
+
+class CastsWhileItBuilds(Program):
+    """As PEFT does with its adapters."""
+
+    def configure_model(self):
+        self.cast = nn.Sequential(*(nn.Linear(30, 30) for _ in range(3))).double().float().requires_grad_(False)
+
+
+def _listings_of_the_weights(batches):
+    with patch.object(sharded_model, "named_weights", side_effect=sharded_model.named_weights) as listing:
+        make_trainer(STARVED, max_epochs=1, limit_train_batches=batches).fit(CastsWhileItBuilds())
+    return listing.call_count
+
+
+def test_a_cast_is_not_looked_into_again_before_every_batch(ranks):
+    assert ranks(1).run(_listings_of_the_weights, 1) == ranks(1).run(_listings_of_the_weights, 3)
