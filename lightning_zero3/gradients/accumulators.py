@@ -10,7 +10,6 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
 
@@ -19,6 +18,7 @@ from torch import Tensor
 
 from lightning_zero3 import torch_private
 from lightning_zero3.gradients.mirrors import SumMirrors
+from lightning_zero3.gradients.sums import Sum
 from lightning_zero3.ops.kernels import Kernels
 from lightning_zero3.ops.master import master_dtype
 from lightning_zero3.ops.reference import norm
@@ -36,32 +36,6 @@ from lightning_zero3.tensor.source import GradientBacking, Source
 
 MOST_STAGED_BYTES = 2 * 10**9  # Enough to keep the CPU adding through the next forward.
 _FUSED_ADD_NUMEL = 1 << 24  # Below this, launching the kernel that also takes the norm costs more than a second read.
-
-
-@dataclass(slots=True)
-class Sum:
-    """A parameter's gradient: what its buffer holds, times `scale`, clamped to plus or minus `bound`."""
-
-    # Of what this rank's shard holds. Valid once the accumulators are drained, and None until someone asks for it.
-    norm: Tensor | float | None = 0.0
-    scale: float = 1.0
-    bound: float = math.inf
-
-    @property
-    def is_pending(self) -> bool:
-        return self.scale != 1 or self.bound != math.inf
-
-    def settled(self, values: Tensor) -> Tensor:
-        """Return a copy of what the buffer holds, in full precision, with the scale and bound applied."""
-        values = values.to(master_dtype(values.dtype), copy=True)
-        if self.scale != 1:
-            values.mul_(self.scale)
-        return values if self.bound == math.inf else values.clamp_(-self.bound, self.bound)
-
-    def multiply(self, factor: float) -> None:
-        self.scale *= factor
-        if self.bound != math.inf:
-            self.bound *= factor
 
 
 class Accumulators:
@@ -247,17 +221,19 @@ class Accumulators:
         values = self.store.reader.fetch(buffer, slot.span, device).wait()
         return (total.settled(values) if total.is_pending else values).to(dtype)
 
-    def copy_of(self, slots: Sequence[Slot]) -> Tensor:
-        """The sums of neighbours on a lone rank's device, with the first one's scale and bound."""
+    def copy_into(self, target: Tensor, slots: Sequence[Slot]) -> None:
+        """Copy the gradients of neighbours on a lone rank's device, with their scales and bounds applied."""
         self.drain()
-        return self.sums[slots[0]].settled(self._view_of(slots))
+        target.copy_(self._view_of(slots))
+        sums, start = [self.sums[slot] for slot in slots], slots[0].span.start
+        for run, span in runs_of([slot.span for slot in slots], [(total.scale, total.bound) for total in sums]):
+            sums[run.start].apply_to(target[span.start - start : span.stop - start])
 
     def replace(self, slots: Sequence[Slot], values: Tensor) -> None:
-        """Store what `copy_of` gave."""
+        """Store what `copy_into` gave. As in `ShardStore.change_now`, the current stream orders this rank's reads."""
         self.mirrors.invalidate(self.buffers[slots[0].chunk])
         self._view_of(slots).copy_(values)
         self.sums |= {slot: Sum(None) for slot in slots if slot in self.sums}
-        self._device_is_adding = True
 
     def _view_of(self, slots: Sequence[Slot]) -> Tensor:
         self.store.reader.wait(buffer := self.buffers[slots[0].chunk])
@@ -280,14 +256,21 @@ class Accumulators:
 
     def own_norm(self, slots: Iterable[Slot]) -> float:
         """The 2-norm of this rank's shards of some gradients, before any bound."""
+        return self.start_norm(slots)()
+
+    def start_norm(self, slots: Iterable[Slot]) -> Callable[[], float]:
+        """As `own_norm`, without waiting. The result waits, and gives the norm that the gradients have now."""
         sums = {slot: self.sums[slot] for slot in slots}
         if unknown := [slot for slot, total in sums.items() if total.norm is None]:
             self._take_norms(unknown)
+        return partial(self._finish_norm, [(total, total.scale) for total in sums.values()])
+
+    def _finish_norm(self, scaled: Sequence[tuple[Sum, float]]) -> float:
         self.drain()
-        if unread := [(total, total.norm) for total in sums.values() if isinstance(total.norm, Tensor)]:
+        if unread := [(total, total.norm) for total, _ in scaled if isinstance(total.norm, Tensor)]:
             for (total, _), value in zip(unread, torch.stack([tensor for _, tensor in unread]).tolist(), strict=True):
                 total.norm = value
-        return math.hypot(*(total.scale * total.norm for total in sums.values()))  # type: ignore[operator]
+        return math.hypot(*(scale * total.norm for total, scale in scaled))  # type: ignore[operator]
 
     def are_finite(self, slots: Iterable[Slot]) -> bool:
         """Whether this rank's shards of some gradients are finite. Neighbours without a norm are read as one."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -27,14 +28,29 @@ def clip_by_norm(
         raise RuntimeError(
             "The gradients' norm is non-finite. To clip them all the same, set `error_if_nonfinite=False`."
         )
-    factor = limit / (norm + 1e-6)
-    if not factor >= 1:  # A NaN spreads to every gradient, as it does in torch.
+    if (factor := _factor(norm, limit)) != 1:
         for slot in slots:
             hooks.accumulators.sums[slot].multiply(factor)
         for gradient in plain:
             gradient.detach().mul_(factor)
     hooks.assigned.hand_back()
     return norm
+
+
+def start_clipping_by_norm(hooks: GradientHooks, parameters: Iterable[Tensor], limit: float) -> None:
+    """As `clip_by_norm`. A lone rank does not wait for the norm, and so prepares the step while backward still runs."""
+    accumulators, parameters = hooks.accumulators, list(parameters)
+    if accumulators.store.world.size == 1:
+        hooks.collect("the gradients' norm")
+        slots, plain = _split(hooks, parameters)
+        if not plain and all(accumulators.sums[slot].bound == math.inf for slot in slots):
+            norm = accumulators.start_norm(slots)
+            factor = cache(lambda: _factor(norm(), limit))
+            for slot in slots:
+                accumulators.sums[slot].multiply_later(factor)
+            hooks.assigned.hand_back()
+            return
+    clip_by_norm(hooks, parameters, limit)
 
 
 def clip_by_value(hooks: GradientHooks, parameters: Iterable[Tensor], limit: float) -> None:
@@ -47,6 +63,10 @@ def clip_by_value(hooks: GradientHooks, parameters: Iterable[Tensor], limit: flo
     for gradient in plain:
         gradient.detach().clamp_(-limit, limit)
     hooks.assigned.hand_back()
+
+
+def _factor(norm: float, limit: float) -> float:
+    return min(limit / (norm + 1e-6), 1.0)  # In this order a NaN wins, and spreads to every gradient as in torch.
 
 
 def _norm(hooks: GradientHooks, parameters: list[Tensor]) -> tuple[float, list[Slot], list[Tensor]]:

@@ -38,17 +38,17 @@ class Lender:
             return
         runs: list[_Run] = []
         states: list[tuple[Unwrapped, Lent]] = []
-        ending = ExitStack()
-        ending.enter_context(self._store.steady)
-        ending.callback(self._take_back, runs, states)
-        self._store.workspace.begin_loan(ending.close)
-        slots, sums = [item.slot for item in members], self._hooks.accumulators.sums
-        kinds = [(slot.chunk, sums[slot].scale, sums[slot].bound) for slot in slots]
-        with torch.no_grad():
-            for run, span in runs_of([slot.span for slot in slots], kinds):
+        slots = [item.slot for item in members]
+        with ExitStack() as ending, torch.no_grad():
+            ending.enter_context(self._store.steady)
+            ending.callback(self._take_back, runs, states)
+            for run, span in runs_of([slot.span for slot in slots], [slot.chunk for slot in slots]):
                 runs.append(_Run(members[run], span, self._hooks))
             for tensor, values in self._state_at_hand(members):
                 states.append((Unwrapped(tensor, lent := Lent(values)), lent))
+            for each in runs:  # Last, since it waits for backward, which has hidden all the Python before it.
+                each.copy_gradients()
+            self._store.workspace.begin_loan(ending.pop_all().close)
 
     def _can_lend(self, item: BoundParameter) -> bool:
         chunk, parameter = item.slot.chunk, item.parameter
@@ -98,13 +98,18 @@ class _Run:
             self._chunk.store.reader.wait(buffer)
         self._masters = torch.empty_like(self._master().weight, dtype=master_dtype(self._chunk.dtype))
         self._accumulators.kernels.copy_master(Master(self._masters), self._master())
-        self._gradients = self._accumulators.copy_of([item.slot for item in members])
+        self._gradients, self._has_gradients = torch.empty_like(self._masters), False
         self._loans = [self._lend(item) for item in members]
+
+    def copy_gradients(self) -> None:
+        self._accumulators.copy_into(self._gradients, [item.slot for item in self._members])
+        self._has_gradients = True
 
     def store(self) -> None:
         copy = partial(self._accumulators.kernels.copy_master, self._master(), Master(self._masters))
         self._chunk.store.change_now(copy, self._chunk.buffers)
-        self._accumulators.replace([item.slot for item in self._members], self._gradients)
+        if self._has_gradients:  # An error may have come first.
+            self._accumulators.replace([item.slot for item in self._members], self._gradients)
 
     def restore(self) -> dict[Lent, Source]:
         """Make the parameters sharded, with what the step has assigned to them. Return the values that have views."""

@@ -47,7 +47,7 @@ class Zero3Precision(Precision):
 
     @override
     def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
-        clipping.clip_by_norm(self._running().hooks, self._to_clip(optimizer), clip_val)
+        clipping.start_clipping_by_norm(self._running().hooks, self._to_clip(optimizer), clip_val)
 
     @override
     def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:

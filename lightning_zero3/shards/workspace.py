@@ -137,6 +137,8 @@ class Workspace:
 
     def _store(self) -> None:
         self.release()
+        if self._world.size == 1 and not self._written:  # The host may run ahead of the step's kernels.
+            return
         entries, what = list(self._written.values()), "the end of the optimizer's own step"
         own = self._digest()
         self._streams.drain(what)

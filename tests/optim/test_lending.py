@@ -1,5 +1,6 @@
 """A lone rank's own step gets ordinary tensors where they are on the device, and nothing else changes by that."""
 
+import contextlib
 import copy
 import io
 from functools import partial
@@ -9,7 +10,9 @@ import pytest
 import torch
 from torch import optim
 
+from lightning_zero3.gradients.accumulators import Accumulators
 from lightning_zero3.optim.lending import Lender
+from lightning_zero3.storage.streams import Streams
 from lightning_zero3.tensor.sharded import ShardedTensor
 from tests.support.optimizers import Optimized, fit_quietly
 from tests.support.oracle import DDP, OFFLOADED, ON_DEVICE, ROOMY, assert_same, make_trainer, observe, see
@@ -154,6 +157,65 @@ def test_masters_keep_every_bit(ranks, precision, algorithm):
     ((without, lent, were_ordinary),) = ranks(1).run(_with_and_without, Momentum, **settings | {"max_epochs": -1})
     assert all(were_ordinary[1:])
     assert_same([without], [lent], tolerance=0)
+
+
+class EditsAClippedGradient(Watched):
+    def configure_gradient_clipping(self, *args, **kwargs):
+        super().configure_gradient_clipping(*args, **kwargs)
+        list(self.parameters())[1].grad.mul_(3)
+
+
+def _fit_with_an_edit(trainer):
+    trainer().fit(EditsAClippedGradient(Momentum))
+
+
+def test_neighbours_may_have_different_scales(ranks):
+    wanted, got = (ranks(1).run(observe, _fit_with_an_edit, options, **STEPS) for options in (DDP, ROOMY))
+    assert_same(wanted, got)
+
+
+class NotesItsWaits(Optimized):
+    """For each wait for the device from its fifth batch to its sixth, whether all the state was lent by then."""
+
+    def on_train_batch_start(self, *_):
+        if self.global_step == 4:
+            self.waits, drain = [], Streams.drain
+            self.watch = patch.object(Streams, "drain", lambda *args: (self.note(), drain(*args)))
+            self.watch.start()
+        elif self.global_step == 5:
+            self.watch.stop()
+
+    def note(self):
+        states = self.trainer.optimizers[0].state.values()
+        self.waits.append(not any(isinstance(state["m"], ShardedTensor) for state in states))
+
+
+def _waits():
+    make_trainer(ROOMY, **STEPS).fit(model := NotesItsWaits(Momentum))
+    return model.waits
+
+
+def test_the_host_waits_for_the_device_once_a_step_and_only_after_it_has_lent(ranks):
+    assert ranks(1).run(_waits) == [[True]]
+
+
+class RunsOutOfMemoryOnce(Momentum):
+    def step(self, closure):
+        if self.steps == 3:
+            failing = patch.object(Accumulators, "copy_into", side_effect=torch.OutOfMemoryError)
+            with failing, contextlib.suppress(torch.OutOfMemoryError):
+                closure()
+            return super().step(lambda: None)
+        return super().step(closure)
+
+
+def _fit_through_a_failed_loan(trainer):
+    trainer().fit(Watched(RunsOutOfMemoryOnce))
+
+
+def test_a_loan_that_fails_halfway_leaves_the_gradients_alone(ranks):
+    wanted, got = (ranks(1).run(observe, _fit_through_a_failed_loan, options, **STEPS) for options in (DDP, ROOMY))
+    assert_same(wanted, got)
 
 
 def _is_ever_lent(options):
