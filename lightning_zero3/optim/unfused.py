@@ -63,7 +63,8 @@ def shard_state(
         for item in bound
         if isinstance(state := optimizer.state.get(item.parameter), dict)
         for key in state
-        if is_per_element(state[key], item.parameter) and _is_outside(store, state[key])
+        if not _is_in(store, state[key]) and is_per_element(state[key], item.parameter)
+        if state[key].device == store.device
     ]
     if not found:
         return
@@ -125,10 +126,10 @@ def _shown_dtype(item: BoundParameter, as_master: bool) -> torch.dtype:
     return master_dtype(dtype) if as_master and plain_gradient(item.parameter) is None else dtype
 
 
-def _is_outside(store: ShardStore, tensor: Tensor) -> bool:
-    """Whether a tensor is on the run's device, but is neither its state nor a view of one of its weights."""
-    backing = tensor.zero3_source.backing if isinstance(tensor, ShardedTensor) else None
-    return tensor.device == store.device and not (isinstance(backing, InBuffer | InSlot) and backing.store is store)
+def _is_in(store: ShardStore, value: object) -> bool:
+    """Whether it is the run's state already, or a view of one of its weights."""
+    backing = value.zero3_source.backing if isinstance(value, ShardedTensor) else None
+    return isinstance(backing, (InBuffer, InSlot)) and backing.store is store
 
 
 def _has_one_owner(state: dict[str, Tensor], key: str) -> bool:
