@@ -28,7 +28,7 @@ def clip_by_norm(
         raise RuntimeError(
             "The gradients' norm is non-finite. To clip them all the same, set `error_if_nonfinite=False`."
         )
-    if (factor := _factor(norm, limit)) != 1:
+    if (factor := factor_for(norm, limit)) != 1:
         for slot in slots:
             hooks.accumulators.sums[slot].multiply(factor)
         for gradient in plain:
@@ -45,7 +45,7 @@ def start_clipping_by_norm(hooks: GradientHooks, parameters: Iterable[Tensor], l
         slots, plain = _split(hooks, parameters)
         if not plain and all(accumulators.sums[slot].bound == math.inf for slot in slots):
             norm = accumulators.start_norm(slots)
-            factor = cache(lambda: _factor(norm(), limit))
+            factor = cache(lambda: factor_for(norm(), limit))
             for slot in slots:
                 accumulators.sums[slot].multiply_later(factor)
             hooks.assigned.hand_back()
@@ -65,7 +65,7 @@ def clip_by_value(hooks: GradientHooks, parameters: Iterable[Tensor], limit: flo
     hooks.assigned.hand_back()
 
 
-def _factor(norm: float, limit: float) -> float:
+def factor_for(norm: float, limit: float) -> float:
     return min(limit / (norm + 1e-6), 1.0)  # In this order a NaN wins, and spreads to every gradient as in torch.
 
 

@@ -34,6 +34,9 @@ class LanguageModel(workload.LanguageModel):
     def _listen_to_norms(self) -> None:
         """No public name gives the norm that clipping takes. Reading `p.grad` for one would fetch every gradient."""
         clipping = import_module("lightning_zero3.optim.clipping")
+        if factor_for := getattr(clipping, "factor_for", None):  # Older versions return the norm instead.
+            clipping.factor_for = lambda norm, limit: self.recorder.add_norm(norm) or factor_for(norm, limit)
+            return
         clip = clipping.clip_by_norm
 
         def listening(*args: Any, **kwargs: Any) -> float:
