@@ -260,10 +260,10 @@ class Accumulators:
 
     def start_norm(self, slots: Iterable[Slot]) -> Callable[[], float]:
         """As `own_norm`, without waiting. The result waits, and gives the norm that the gradients have now."""
-        sums = {slot: self.sums[slot] for slot in slots}
-        if unknown := [slot for slot, total in sums.items() if total.norm is None]:
+        sums = [(slot, self.sums[slot]) for slot in slots]  # As in torch, one that is listed twice counts twice.
+        if unknown := [slot for slot, total in sums if total.norm is None]:
             self._take_norms(unknown)
-        return partial(self._finish_norm, [(total, total.scale) for total in sums.values()])
+        return partial(self._finish_norm, [(total, total.scale) for _, total in sums])
 
     def _finish_norm(self, scaled: Sequence[tuple[Sum, float]]) -> float:
         self.drain()

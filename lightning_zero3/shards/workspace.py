@@ -137,11 +137,9 @@ class Workspace:
 
     def _store(self) -> None:
         self.release()
-        if self._world.size == 1 and not self._written:  # The host may run ahead of the step's kernels.
-            return
         entries, what = list(self._written.values()), "the end of the optimizer's own step"
         own = self._digest()
-        self._streams.drain(what)
+        self._streams.drain(what)  # Even with nothing to store: a stream of the step's own may still read freed copies.
         everyones = self._world.exchange(what, own)
         try:
             if all(theirs == own for theirs in everyones):

@@ -195,8 +195,9 @@ def _waits():
     return model.waits
 
 
-def test_the_host_waits_for_the_device_once_a_step_and_only_after_it_has_lent(ranks):
-    assert ranks(1).run(_waits) == [[True]]
+def test_between_backward_and_the_step_the_host_waits_only_once_it_has_lent(ranks):
+    before_the_closure, before_the_step, after_the_step = False, True, False
+    assert ranks(1).run(_waits) == [[before_the_closure, before_the_step, after_the_step]]
 
 
 class RunsOutOfMemoryOnce(Momentum):

@@ -28,6 +28,7 @@ from tests.support.oracle import (
     make_trainer,
     observe,
 )
+from tests.support.ranks import ON_GPU
 
 
 def listed_twice(parameters):
@@ -41,8 +42,13 @@ def test_optimizer_matches_ddp(ranks, name):
 
 
 def test_a_parameter_that_is_listed_twice_is_stepped_twice(ranks):
-    """Without clipping: on a GPU, torch scales both entries of such a gradient in one kernel, at the same time."""
     assert_matches_ddp(ranks(2), partial(fit, listed_twice), CROWDED, max_epochs=1)
+
+
+@pytest.mark.skipif(ON_GPU, reason="there, torch scales both entries of such a gradient at the same time")
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_parameter_that_is_listed_twice_counts_twice_in_the_norm(ranks, size):
+    assert_matches_ddp(ranks(size), partial(fit, listed_twice), CROWDED, max_epochs=1, gradient_clip_val=0.05)
 
 
 def test_lbfgs_matches_ddp(ranks):
