@@ -115,6 +115,10 @@ def _assumptions(
             f"The model takes sequences longer than the {shape.longest_sequence} tokens of its config.",
         ),
         (training.base, "bitsandbytes has quantized the linear layers, but not the head or any that the config skips."),
+        (
+            training.base and 2 * shape.linear_numel < shape.numel,
+            "Most weights are outside the linear layers, as a mixture's experts are, and stay unquantized.",
+        ),
         (training.base == "nf4" != shape.base, "NF4's scales are quantized too."),
         (training.optimizer == "muon", "Muon has the layers' matrices, and AdamW the rest."),
         (

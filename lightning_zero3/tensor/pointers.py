@@ -20,9 +20,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_zero3.storage import host, machine
 from lightning_zero3.tensor.source import Source
 
 _LEAST_KEPT, _MOST_KEPT_BYTES = 16, 1 << 30  # On a GPU: more pointers than one launch takes, and more while they fit.
+_WORTH_A_LOOK_BYTES = 4 << 20  # A look at the host's free memory takes about as long as copying this much.
 _identities = count(1 << 60, 1 << 40)  # Above any real address.
 
 _homes: "weakref.WeakKeyDictionary[Source, dict[tuple[torch.dtype, torch.device], _Home]]" = weakref.WeakKeyDictionary()
@@ -90,11 +92,13 @@ def storage_of(source: Source, dtype: torch.dtype, device: torch.device) -> torc
     home = _homes.setdefault(source, defaultdict(_Home))[dtype, device]
     with torch.inference_mode(False):
         if (storage := home.storage()) is None:
+            _require_room(source.name, source.numel * dtype.itemsize, device)
             storage = home.allocate(source.numel * dtype.itemsize, device)
         copy = torch.empty(0, dtype=dtype, device=device).set_(storage)
         if home.changes != source.changes or not source.backing.copies_lazily:
             copy.copy_(source.backing.read(dtype, device))
             home.changes = source.changes
+            host.trim_heap(copy.nbytes if _has_pages(device) else 0)
     if not source.backing.outlives_its_run:
         _keep(home, copy)
     return storage
@@ -108,6 +112,15 @@ def storage_for(memory: Tensor) -> torch.UntypedStorage:
 
 def release_copies() -> None:
     _kept.clear()
+
+
+def _require_room(name: str, nbytes: int, device: torch.device) -> None:
+    if _has_pages(device) and nbytes >= _WORTH_A_LOOK_BYTES and 2 * nbytes > machine.free_host_bytes():
+        raise MemoryError(
+            f"The address of {name} leads to a copy, and the host's memory has no room for another. "
+            "`save_pretrained` takes those of all weights at once: save a checkpoint instead, and use "
+            "`lightning-zero3 export --format hf`."
+        )
 
 
 def _keep(home: _Home, copy: Tensor) -> None:

@@ -47,7 +47,8 @@ def adapted(model, name="default", **settings):
 def as_if_trained(model):
     with torch.no_grad():
         for parameter in model.parameters():
-            parameter += 0.1 * torch.randn_like(parameter) * parameter.requires_grad
+            if parameter.requires_grad:
+                parameter += 0.1 * torch.randn_like(parameter)
     return model
 
 
@@ -334,6 +335,37 @@ def test_a_base_of_torchaos(tmp_path, capsys):
     assert_same_logits(loaded(exported(tmp_path, "--merge-lora", "--trust-checkpoint")), model)
     assert main(["export", str(tmp_path / "a.ckpt"), str(tmp_path / "a.safetensors"), "--trust-checkpoint"]) == 1
     assert "are tensor subclasses" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("bits", ["load_in_4bit", "load_in_8bit"])
+def test_a_quantized_gpt2_whose_matrices_lie_the_other_way(tmp_path, bits):
+    (base := built("GPT2LMHeadModel")).save_pretrained(tmp_path / "base")
+    settings = {"quantization_config": transformers.BitsAndBytesConfig(**{bits: True}), "device_map": {"": "cpu"}}
+    save(tmp_path, model := as_if_trained(adapted(type(base).from_pretrained(tmp_path / "base", **settings))))
+    model.save_pretrained(tmp_path / "theirs")
+    assert_equal(tensors_in(exported(tmp_path, output="adapter")), tensors_in(tmp_path / "theirs"))
+    wanted = peft.PeftModel.from_pretrained(base, tmp_path / "theirs")
+    assert_same_logits(loaded(exported(tmp_path, "--merge-lora")), wanted)
+
+
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_an_adapter_on_a_base_that_the_program_changed_gets_a_warning(tmp_path, capsys, is_changed):
+    built(LLAMA).save_pretrained(tmp_path / "base")
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    if is_changed:
+        base = as_if_trained(adapted(base, target_modules=["up_proj"])).merge_and_unload()
+    save(tmp_path, adapted(base))
+    exported(tmp_path)
+    assert ('has other values in "model.layers.1.mlp.up_proj.weight".' in capsys.readouterr().err) == is_changed
+
+
+def test_the_generation_config_of_the_model_that_was_there_is_not_kept_in_silence(ranks, tmp_path, capsys):
+    built(LLAMA).save_pretrained(tmp_path / "base")
+    ranks(1).run(train, tmp_path, False, {}, "32-true")
+    assert status_of(tmp_path) == status_of(tmp_path) == 0 and "warning" not in capsys.readouterr().err
+    transformers.GenerationConfig(eos_token_id=[3, 4]).save_pretrained(tmp_path / "out")
+    assert status_of(tmp_path) == 0 and "generation_config.json stays as it is" in capsys.readouterr().err
 
 
 def test_a_head_that_the_config_does_not_describe_is_refused(tmp_path, capsys):

@@ -119,6 +119,12 @@ def test_every_remedy_makes_it_fit(plan, work, expected):
     assert all(plan(*work.split(), *CARD, *remedy.split())["fits"] for remedy in result["remedies"])
 
 
+def test_activations_that_fill_the_host_are_part_of_the_remedy(plan):
+    work = ["70B", "--gpu=4090", "--host-memory=64GB"]
+    assert "--activation-checkpointing --trainable 1% --base nf4" in (remedies := plan(*work)["remedies"])
+    assert all(plan(*work, *remedy.split())["fits"] for remedy in remedies)
+
+
 def test_long_context_shows_its_logits_and_needs_no_larger_gpu(plan, tmp_path):
     saved(tmp_path / "config.json", llama(4096, 14336, 32, 8) | {"vocab_size": 128_256})
     work = [tmp_path, "--sequence=65536", "--gpus=2", "--gpu-memory=48GB", "--host-memory=256GB"]

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from lightning_zero3.storage import machine
 from lightning_zero3.tensor import pointers
 from tests.support.oracle import CROWDED, ON_DEVICE, Program, assert_matches_ddp, see
 from tests.support.ranks import ON_GPU
@@ -65,6 +66,15 @@ def test_copies_do_not_pile_up_and_give_their_pages_back():
         before = process.memory_info().rss
         pointers.release_copies()
         assert before - process.memory_info().rss > 0.9 * module[0].nbytes
+
+
+@needs_host_memory
+def test_a_copy_that_the_host_has_no_room_for_is_refused_with_the_way_out():
+    module = nn.ParameterList([torch.ones(1 << 21)])
+    with sharded(module):
+        with patch.object(machine, "free_host_bytes", lambda: 1 << 23), pytest.raises(MemoryError, match="--format hf"):
+            module[0].data_ptr()
+        assert _through(module[0].data_ptr()) == 1
 
 
 def test_a_device_without_pages_keeps_few_copies_and_every_identity():

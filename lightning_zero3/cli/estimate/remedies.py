@@ -1,5 +1,6 @@
 """Finds sets of flags that would make a model fit. Each is checked by planning with it. Pure."""
 
+import re
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
@@ -22,8 +23,18 @@ def remedies_for(shape: Shape, training: Training, hardware: Hardware) -> list[s
     """Return the changes that make the model fit, single ones first, and those that need a larger GPU last."""
     singles = list(_changes(shape, training, hardware))
     is_one_enough = any(memory_of(shape, replace(training, **new), hardware).fits for _, new in _leaner(training))
-    several = [] if is_one_enough else _beginning_with_the_gpu(shape, training, hardware)
+    if is_one_enough:
+        several = []
+    elif memory_of(shape, training, hardware).shortages.get(Tier.DEVICE):
+        several = _beginning_with_the_gpu(shape, training, hardware)
+    else:  # Activations that leave the GPU take the host's memory, so checkpointing may make other changes enough.
+        kinds, more = set(map(_kind, singles)), _changes(shape, replace(training, checkpointing=True), hardware)
+        several = [f"--activation-checkpointing {flags}" for flags in more if _kind(flags) not in kinds]
     return sorted(dict.fromkeys(singles + several), key=lambda flags: "--gpu-memory" in flags)
+
+
+def _kind(flags: str) -> str:
+    return re.sub(r"\d+", "", flags)
 
 
 def _beginning_with_the_gpu(shape: Shape, training: Training, hardware: Hardware) -> list[str]:

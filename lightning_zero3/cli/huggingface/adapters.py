@@ -48,11 +48,14 @@ class Adapter:
         config.inference_mode = False  # So that `requires_grad` says what was trained.
         return peft.get_peft_model(model, config, self.name)
 
+    @property
+    def rewrites_base(self) -> bool:
+        return str(self._config.init_lora_weights).lower().startswith(_REWRITING_INITS)
+
     def require_unchanged_base(self, is_merged: bool) -> None:
         """Call before merging into weights that cannot be compared with those that were trained with."""
-        init = str(self._config.init_lora_weights)
-        if is_merged or init.lower().startswith(_REWRITING_INITS):
-            cause = "`merge_adapter`" if is_merged else f"`init_lora_weights={init!r}`"
+        if is_merged or self.rewrites_base:
+            cause = "`merge_adapter`" if is_merged else f"`init_lora_weights={self._config.init_lora_weights!r}`"
             raise ValueError(
                 f"{cause} has changed the base, and the checkpoint does not have those weights unquantized. Leave "
                 "--merge-lora out, load that adapter with PEFT, and call `merge_and_unload`."

@@ -40,16 +40,15 @@ def left_out(model: Any, notes: Mapping[str, Any], source: Repository, dtype: to
     return {name: alike.setdefault((id(base[name]), str(notes[name])), checked(name)) for name in notes}
 
 
-def compare(model: Any, matrices: Weights, source: Repository, dtype: torch.dtype) -> bool | None:
-    """Say whether the base has a row of any of these frozen matrices, or return None if none can be compared."""
-    base, verdict = _loaded(model, source, dtype), None
+def compare(model: Any, matrices: Weights, source: Repository, dtype: torch.dtype) -> dict[str, bool]:
+    """Say of each frozen matrix that can be compared whether the base has its middle row."""
+    base, verdicts = _loaded(model, source, dtype), {}
     for name, entry in matrices.items():
         if name in base and base[name].tensor.shape[1:] == entry.tensor.shape[1:]:  # A vocabulary may have grown.
             row = min(len(entry.tensor), len(base[name].tensor)) // 2
             ours, theirs = (export.read(each)[row].float() for each in (entry, base[name]))
-            if verdict := torch.allclose(ours, theirs, frozen.RELATIVE_TOLERANCE, frozen.ABSOLUTE_TOLERANCE):
-                break
-    return verdict
+            verdicts[name] = torch.allclose(ours, theirs, frozen.RELATIVE_TOLERANCE, frozen.ABSOLUTE_TOLERANCE)
+    return verdicts
 
 
 def _loaded(model: Any, source: Repository, dtype: torch.dtype) -> Weights:

@@ -53,17 +53,19 @@ def contents_of(checkpoint: Mapping[str, Any], request: Request) -> Contents:
         configs.library("peft", "A checkpoint with LoRA")
         from lightning_zero3.cli.huggingface import adapters
     adapter = adapters.Adapter(given.adapter, lora_name) if given.adapter and lora_name else None
-    model = skeleton.find(_model_config(given), shapes, within, adapter.put_into if adapter else None)
+    packed = {name for name, note in notes.items() if "packed" in note}
+    model = skeleton.find(_model_config(given), shapes, packed, within, adapter.put_into if adapter else None)
     trained = Trained(model, saved, notes, base, request.dtype)
     warnings = _about(model, [name for name in shapes if name.startswith(within)])
+    is_merged = any(MERGED in record for record in records.values())
 
     if adapter and not request.merge_lora:
         names = adapter.saved_names(model.adapted)
         weights = {name: trained.saved[own] for name, own in names.items() if own in trained.saved}
         warnings += trained.beyond_the_adapter(set(names.values()), _count_stepped(checkpoint))
+        warnings += trained.unlike_base(set(names.values()), is_merged or adapter.rewrites_base)
         what = f"a LoRA adapter for {model.class_name}"
         return Contents(what, weights, True, lambda folder: adapter.save_config(model.bare, folder), warnings)
-    is_merged = any(MERGED in record for record in records.values())
     if adapter and any("sample" not in note for note in trained.notes.values()):
         adapter.require_unchanged_base(is_merged)
     fetch = trained.weights
@@ -72,13 +74,15 @@ def contents_of(checkpoint: Mapping[str, Any], request: Request) -> Contents:
         warnings.append("No weight is taken from --base-model, since the checkpoint has them all.")
     if any("packed" in note for note in trained.notes.values()):
         warnings.append(
-            "The adapter was trained on a quantized base, and is merged into the unquantized one."
+            "The adapter was trained on a quantized base, and is merged into the unquantized one. If the program "
+            "changed that base, as by merging another adapter into it, the change is lost."
             if adapter
             else "The base's unquantized weights replace the quantized ones, so whatever was merged into those is lost."
         )
     if trained.notes and not trained.confirms_base(_count_stepped(checkpoint)):
         warnings.append("The checkpoint has no frozen weight to compare, so nothing shows that this base is its own.")
-    return _whole_model(model, weights, given.generation, warnings)
+    generation = given.generation or _other_generation(request.output, records, warnings)
+    return _whole_model(model, weights, generation, warnings)
 
 
 def _saved_and_left_out(checkpoint: Mapping[str, Any], request: Request) -> tuple[Weights, dict[str, Any]]:
@@ -157,11 +161,20 @@ def _configs(request: Request, records: Mapping[str, Record], has_lora: bool) ->
     elif base and not given.generation:
         with suppress(ValueError):  # It may have moved, and is not needed.
             given |= replace(base.configs(), adapter=None)
-    if (earlier := request.output / configs.GENERATION).is_file():
-        given |= Configs(generation=read_json(earlier))
-    if len(records) == 1 and (default := next(iter(records.values())).get(DEFAULT_GENERATION)):
-        given |= configs.recorded({"generation": default})
     return given, base
+
+
+def _other_generation(output: Path, records: Mapping[str, Record], warnings: list[str]) -> configs.Settings | None:
+    """Return the generation config that is in the folder already, or else the one that nobody chose."""
+    text = next(iter(records.values())).get(DEFAULT_GENERATION) if len(records) == 1 else None
+    default = configs.recorded({"generation": text}).generation if text else None
+    if not (path := output / configs.GENERATION).is_file():
+        return default
+    if (earlier := read_json(path)) != default and (output / configs.MODEL).is_file():
+        warnings.append(
+            f"{path} stays as it is. If it is that of the model that was there, delete it and export again."
+        )
+    return earlier
 
 
 def _model_config(given: Configs) -> Any:

@@ -6,7 +6,7 @@ put on it. So every class for that kind of config is tried, and the checkpoint d
 
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.pytorch_utils import Conv1D
 
 from lightning_zero3.checkpoint.matching import listed
 from lightning_zero3.cli.huggingface.weights import PEFT_PREFIX
@@ -51,14 +52,14 @@ class Skeleton:
         return type(self.bare).__name__
 
 
-def find(config: Any, shapes: Shapes, within: str, adapt: Adapt | None) -> Skeleton:
+def find(config: Any, shapes: Shapes, packed: Container[str], within: str, adapt: Adapt | None) -> Skeleton:
     """Return the class and prefix that explain most of the names that start with `within`. Raise unless they fit."""
     shapes = {name: shape for name, shape in shapes.items() if name.startswith(within)}
     found: list[Skeleton] = []
     failures: list[Exception] = []
     for model_class in (classes := _classes(config)):
         try:
-            found += _placements(model_class, config, shapes, within, adapt)
+            found += _placements(model_class, config, shapes, packed, within, adapt)
         except Exception as error:  # A constructor may raise anything at a config that it does not like.
             failures.append(error)
         if any(
@@ -89,7 +90,9 @@ def _classes(config: Any) -> list[type]:
     return [c for c in dict.fromkeys(classes) if isinstance(c, type) and issubclass(c, transformers.PreTrainedModel)]
 
 
-def _placements(model_class: type, config: Any, shapes: Shapes, within: str, adapt: Adapt | None) -> Iterator[Skeleton]:
+def _placements(
+    model_class: type, config: Any, shapes: Shapes, packed: Container[str], within: str, adapt: Adapt | None
+) -> Iterator[Skeleton]:
     if isinstance(text := config.get_text_config(), model_class.config_class):  # type: ignore[attr-defined]
         config = text  # The class may be the language model alone, of one that also sees images.
     with torch.device("meta"), _quiet():
@@ -101,9 +104,12 @@ def _placements(model_class: type, config: Any, shapes: Shapes, within: str, ada
     children, parameters = {name.split(".")[0] for name in wanted}, dict(model.named_parameters())
     trained = [name for name in wanted if name in parameters and parameters[name].requires_grad]
     first = trained[0]
+    # transformers quantizes GPT-2's layers as linear ones, whose matrices lie the other way.
+    transposed = [f"{name}.weight" for name, layer in model.named_modules() if isinstance(layer, Conv1D)]
     for prefix in (n.removesuffix(first) for n in shapes if f".{n.removeprefix(within)}".endswith(f".{first}")):
         own = {name.removeprefix(prefix): shape for name, shape in shapes.items() if name.startswith(prefix)}
         own = {name: shape for name, shape in own.items() if name.split(".")[0] in children}
+        own |= {name: own[name][::-1] for name in transposed if prefix + name in packed}
         has_only_the_adapter = adapted and not (own.keys() & parameters).difference(trained)
         yield Skeleton(
             deepcopy(config),

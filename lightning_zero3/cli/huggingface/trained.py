@@ -1,7 +1,8 @@
 """The weights of a model as it was trained: those in the checkpoint, and the frozen ones that it left out."""
 
-import math
+import re
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -26,8 +27,8 @@ class Trained:
     ) -> None:
         """`saved` and `notes` are the whole checkpoint's. The attributes are the model's, without its prefix."""
         self.saved = {name: saved[model.prefix + name] for name in model.shapes if model.prefix + name in saved}
-        self.notes = {
-            name: notes.get(model.prefix + name, {"shape": list(shape)})  # A hook or a filter leaves no note.
+        self.notes = {  # A hook or a filter leaves no note, and a quantized matrix may have been transposed.
+            name: notes.get(model.prefix + name, {}) | {"shape": list(shape)}
             for name, shape in model.shapes.items()
             if name not in self.saved
         }
@@ -55,27 +56,44 @@ class Trained:
                 f"Weights outside the adapter seem to have been trained{f': {listed(kept)}' * bool(kept)}. The adapter "
                 "lacks them, and --merge-lora keeps them."
             )
-        noted = [name for name, note in self.notes.items() if "sample" in note and ".original_module." not in name]
-        if noted and self._base is not None:
-            try:  # Every name and shape, but the values of the smallest matrix alone.
-                found = self._taken_from(replace(self._base, downloads=False), noted)
-                shapes = self._model.shapes
-                export.read(found[min(noted, key=lambda name: (len(shapes[name]) < 2, math.prod(shapes[name])))])
-            except ValueError as error:
-                warnings.append(f"The adapter may not suit its base. {error}")
         return warnings
+
+    def unlike_base(self, in_adapter: Collection[str], was_rewritten: bool) -> list[str]:
+        """Return a warning if the base is at hand, and is not the model that the adapter was trained on."""
+        if self._base is None:
+            return []
+        base = replace(self._base, downloads=False)
+        noted = [name for name, note in self.notes.items() if "sample" in note and ".original_module." not in name]
+        if noted:
+            try:  # Every name and shape, but few values.
+                found = self._taken_from(base, noted)
+                for name in _one_of_each_kind(noted):
+                    export.read(found[name])
+            except ValueError as error:
+                return [f"The adapter may not suit its base. {error}"]
+        elif not was_rewritten:
+            with suppress(ValueError):  # It is elsewhere, or quantized.
+                verdicts = self._compare(base, in_adapter)
+                if unlike := [name for name, is_same in verdicts.items() if not is_same]:
+                    return [f"The adapter may not suit its base. {base.name!r} has other values in {listed(unlike)}."]
+        return []
 
     def confirms_base(self, stepped: int) -> bool:
         """Say whether anything in the checkpoint shows that the base is its own. Raise if it shows the opposite."""
         if any("sample" in note for note in self.notes.values()):  # Each is checked as it is read.
             return True
-        frozen = [name for name, each in self._parameters().items() if each.ndim > 1 and not each.requires_grad]
-        matrices = {bare_name(name): self.saved[name] for name in frozen if name in self.saved}
         assert self._base is not None
-        verdict = base_model.compare(self._model.bare, matrices, self._base, self._run_dtype)
-        if verdict is False and not self._has_trained_more(stepped):
-            raise base_model.not_the_base(self._base, f"its {listed(matrices)} have other values")
-        return bool(verdict)
+        verdicts = self._compare(self._base)
+        if verdicts and not any(verdicts.values()) and not self._has_trained_more(stepped):
+            raise base_model.not_the_base(self._base, f"its {listed(verdicts)} have other values")
+        return any(verdicts.values())
+
+    def _compare(self, base: Repository, ignored: Collection[str] = ()) -> dict[str, bool]:
+        """Say of some frozen matrices that the checkpoint has whether the base has them too."""
+        frozen = [name for name, each in self._parameters().items() if each.ndim > 1 and not each.requires_grad]
+        names = _one_of_each_kind(name for name in frozen if name in self.saved and name not in ignored)
+        matrices = {bare_name(name): self.saved[name] for name in names}
+        return base_model.compare(self._model.bare, matrices, base, self._run_dtype)
 
     def _parameters(self) -> dict[str, Any]:
         """Those of a model with an adapter, whose `requires_grad` says what that trains. Otherwise there are none."""
@@ -90,3 +108,8 @@ class Trained:
         found = base_model.left_out(self._model.bare, notes, base, self._run_dtype)
         cast = {id(e): replace(e, dtype=self._dtype) if e.dtype.is_floating_point else e for e in found.values()}
         return {name: cast[id(found[bare_name(name)])] for name in names}
+
+
+def _one_of_each_kind(names: Iterable[str]) -> list[str]:
+    """The last layer's, since whatever is done to some layers is mostly done to that one."""
+    return list({re.sub(r"\d+", "", name): name for name in names}.values())
