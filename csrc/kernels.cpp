@@ -78,9 +78,10 @@ void store_master(const Master& master, int64_t i, typename Lanes::Floats value)
 }
 
 // The hardware's prefetcher starts anew at each 4 kB page. Asking ahead gained 5 to 10% on a 16-core Xeon.
+// On an EPYC with only AVX2, asking as far ahead was 8% slower than asking a quarter as far.
 template <Dtype kDtype>
 void prefetch(const void* data, int64_t i) {
-  constexpr int64_t kAheadNumel = 1024, kItemBytes = kDtype == Dtype::kFloat32 ? 4 : 2;
+  constexpr int64_t kAheadNumel = Wide::kWidth == 16 ? 1024 : 256, kItemBytes = kDtype == Dtype::kFloat32 ? 4 : 2;
   __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(data) + (i + kAheadNumel) * kItemBytes), 0, 2);
 }
 
