@@ -23,7 +23,7 @@ def explain(message: str, size: Size, weights: Iterable[Tensor], tier: Tier | No
             "several copies. Compute the loss in chunks of tokens."
         )
     offloaded = f", although {format_bytes(host_bytes)} of them are on the host" if host_bytes else ""
-    return f"The batch's activations do not fit{offloaded}. Use {', '.join(_remedies(tier, host_bytes))}."
+    return f"The batch's activations do not fit{offloaded}. Use {', '.join(_remedies(size, tier, host_bytes))}."
 
 
 def _is_request_for(nbytes: int, message: str) -> bool:
@@ -32,8 +32,11 @@ def _is_request_for(nbytes: int, message: str) -> bool:
     return match is not None and math.isclose(float(match[1]) * 1024 ** " KMG".index(match[2]), nbytes, rel_tol=0.02)
 
 
-def _remedies(tier: Tier | None, host_bytes: int) -> Iterator[str]:
+def _remedies(size: Size, tier: Tier | None, host_bytes: int) -> Iterator[str]:
     yield "activation checkpointing"
     if tier is Tier.DEVICE or (tier is None and not host_bytes):
         yield '`offload_activations="cpu"`'
-    yield "or a smaller batch with `accumulate_grad_batches`"
+    if size[1] == 1:  # One sample cannot be split into batches.
+        yield "a shorter sequence or smaller input, or a larger GPU"
+    else:
+        yield "or a smaller batch with `accumulate_grad_batches`"

@@ -10,6 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_zero3.activations.saved import Block, Whereabouts
+from lightning_zero3.planning.demand import size_of
+from lightning_zero3.planning.shortage import explain
 from tests.support.oracle import (
     CROWDED,
     OFFLOADED,
@@ -350,3 +352,9 @@ def _message(request, options):
 def test_running_out_says_what_was_large_and_the_remedy(ranks, request_, options, words):
     ((message,),) = ranks(1).run(_message, request_, options)
     assert message.startswith("CUDA out of memory.") and words in message
+
+
+@pytest.mark.parametrize(("sequences", "remedy"), [(1, "a shorter sequence"), (2, "a smaller batch")])
+def test_a_smaller_batch_is_advised_only_if_there_is_one(sequences, remedy):
+    message = explain("CUDA out of memory.", size_of({"input_ids": torch.zeros(sequences, 64)}), [], None, 10**9)
+    assert [each for each in ("a shorter sequence", "a smaller batch") if each in message] == [remedy]
