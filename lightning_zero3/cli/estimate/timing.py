@@ -39,7 +39,9 @@ ASSUMED_RATES = {
     "gloo": 2e9,
 }
 
-_ATTENTION_SHARE = 0.5  # Of the matmul rate: causal attention ran at 320 TFLOP/s at 1.1B and 400 at 6.7B.
+# Causal attention runs at this share of the matmul rate, as if its sequence were up to half as long again. So it
+# gets half the rate at 2,048 tokens, where it ran at 320 to 400 TFLOP/s. The share fits steps at 65,536 and 131,072.
+_ATTENTION_SHARE, _ATTENTION_EXTRA_TOKENS = 0.75, 1024
 # The other kernels take as long as moving a layer's activations this many times: 14 times in all at 1.1B, and 21 at
 # 6.7B, whose forward runs twice.
 _FORWARD_MOVES, _BACKWARD_MOVES = 6.0, 8.5
@@ -151,7 +153,8 @@ def _compute_seconds(shape: Shape, training: Training, clock: _Clock, matmul: st
     tokens, layer_tokens, matrices = training.tokens, training.tokens * shape.layers, shape.layer_matrices
     layers_s = clock(2 * layer_tokens * sum(matrices), matmul)
     head_s = clock(2 * tokens * shape.hidden * shape.logits, matmul)
-    attention_s = clock(2 * layer_tokens * training.sequence * shape.query_width / _ATTENTION_SHARE, matmul)
+    attended_tokens = training.sequence + min(_ATTENTION_EXTRA_TOKENS, training.sequence / 2)
+    attention_s = clock(2 * layer_tokens * attended_tokens * shape.query_width / _ATTENTION_SHARE, matmul)
     move_s = clock(layer_tokens * layer_bytes(shape, training), copy)
     loss_s = clock(tokens * loss_bytes(shape, training) * _LOSS_MOVES, copy)
     unpacking_s = 0.0  # Each product first writes its matrix out in full.
