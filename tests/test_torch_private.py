@@ -5,6 +5,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_zero3 import torch_private
 from lightning_zero3.storage.memory_probe import MemoryProbe
@@ -37,6 +38,14 @@ def test_step_hooks_can_go_innermost():
     torch_private.run_step_hooks_innermost(optimizer, before, after)
     optimizer.step()
     assert calls == ["their first", "our first", "our last", "their last"]
+
+
+def test_hooks_before_a_step_are_found():
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))])
+    for register in (optimizer.register_step_pre_hook, register_optimizer_step_pre_hook):
+        with register(print):
+            assert torch_private.has_step_pre_hooks(optimizer)
+        assert not torch_private.has_step_pre_hooks(optimizer)
 
 
 def test_parameters_are_found_with_their_layers():

@@ -1,4 +1,4 @@
-"""The optimizer classes that run fused, and how to read their parameter groups.
+"""What we know of optimizers: which run fused, how to read their groups, and which steps begin with the closure.
 
 A subclass counts if it overrides nothing that a step runs, or only `step` itself. torch has no Lion, so those of two
 libraries are known by name, for as long as their groups have no option that we do not know. DeepSpeed's classes have
@@ -6,6 +6,7 @@ the groups and attributes of ours in `ops`, so the same functions read both.
 """
 
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from types import CodeType
@@ -21,6 +22,8 @@ from lightning_zero3.ops.rules import Hyperparameters
 Group = dict[str, Any]
 
 _BESIDE_STEP = {"add_param_group", "load_state_dict", "state_dict", "zero_grad"}
+# The modules of steps and wrappers that call the closure before they look at a tensor.
+_CLOSURE_FIRST = re.compile(r"torch\.optim\.\w+|torch\.utils\._contextlib|bitsandbytes\.optim\.optimizer")
 _LION_OPTIONS = {"lr", "betas", "weight_decay", "maximize", "foreach", "differentiable", "max_lr_snapshot"}
 _MUON_OPTIONS = {"lr", "weight_decay", "momentum", "nesterov", "ns_coefficients", "eps", "ns_steps", "adjust_lr_fn"}
 
@@ -43,6 +46,13 @@ def recipe_for(optimizer: Optimizer) -> Recipe | None:
                 return replace(recipe, torch_step=code, is_overridden=bool(overridden))
             return None if overridden else recipe
     return None
+
+
+def calls_closure_first(step: Callable[..., Any]) -> bool:
+    """Whether a step, and each wrapper that it is made of, is known to leave the parameters alone until the closure."""
+    module = getattr(step, "__globals__", {}).get("__name__", "")  # A wrapper copies `__module__`, but not this.
+    wrapped = getattr(step, "__wrapped__", None)
+    return bool(_CLOSURE_FIRST.fullmatch(module)) and (wrapped is None or calls_closure_first(wrapped))
 
 
 def _overridden(subclass: type, known: Any) -> set[str]:

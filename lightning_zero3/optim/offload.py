@@ -26,7 +26,7 @@ from lightning_zero3.ops.master import REST_DTYPE
 from lightning_zero3.optim import unfused
 from lightning_zero3.optim.fused import FusedStep
 from lightning_zero3.optim.inner import InnerOptimizers
-from lightning_zero3.optim.known import recipe_for
+from lightning_zero3.optim.known import calls_closure_first, recipe_for
 from lightning_zero3.optim.lending import Lender
 from lightning_zero3.planning.planner import FixedPlanner
 from lightning_zero3.planning.working_memory import WorkingMemory
@@ -184,7 +184,8 @@ class OffloadOptimizer:
             elif _closure_in(args, kwargs) is None:
                 self._begin_updates()
             else:
-                self._enter_own_step()  # LBFGS reads the parameters before it calls the closure.
+                if not self._may_wait_for_closure(own_step):
+                    self._enter_own_step()  # Some steps keep or perturb the parameters before the closure.
                 args, kwargs = self._with_updates(args, kwargs)
             with self._fusing_from_within():
                 result = own_step(*args, **kwargs)
@@ -198,6 +199,11 @@ class OffloadOptimizer:
         if self._stepped_by_itself:
             unfused.shard_state(self._store, self.optimizer, self._bound(), after_step=True)
         return result
+
+    def _may_wait_for_closure(self, own_step: Callable[..., Any]) -> bool:
+        """Whether nothing needs the masters before the closure. Several ranks could disagree, by their hooks."""
+        is_alone = self._store.world.size == 1 and not self._store.workspace.is_open
+        return is_alone and calls_closure_first(own_step) and not torch_private.has_step_pre_hooks(self.optimizer)
 
     def _before_own_step(self, optimizer: torch.optim.Optimizer, args: Args, kwargs: Keywords) -> tuple[Args, Keywords]:
         if self._store.closed:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey
 from torch.optim import _muon
+from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.utils import _python_dispatch
 from torch.utils.hooks import RemovableHandle
 
@@ -104,6 +105,11 @@ def run_step_hooks_innermost(optimizer: Any, before: RemovableHandle, after: Rem
     """Move one of an optimizer's pre-step hooks after the others, and one of its post-step hooks before the others."""
     optimizer._optimizer_step_pre_hooks.move_to_end(before.id)
     optimizer._optimizer_step_post_hooks.move_to_end(after.id, last=False)
+
+
+def has_step_pre_hooks(optimizer: Any) -> bool:
+    """Whether a hook runs before the optimizer's step: one of its own, or one for all optimizers."""
+    return bool(optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks)
 
 
 def collects_by_group(cls: type) -> bool:
