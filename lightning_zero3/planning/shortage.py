@@ -33,7 +33,7 @@ def _is_request_for(nbytes: int, message: str) -> bool:
 
 
 def _remedies(size: Size, tier: Tier | None, host_bytes: int) -> Iterator[str]:
-    yield "activation checkpointing"
+    yield "activation checkpointing if it is off"  # A call of `checkpoint` leaves no mark on the model.
     if tier is Tier.DEVICE or (tier is None and not host_bytes):
         yield '`offload_activations="cpu"`'
     if size[1] == 1:  # One sample cannot be split into batches.
