@@ -116,6 +116,9 @@ class ActivationOffload:
         self.wanted_bytes = max(self.wanted_bytes, before + nbytes)
         self.send()
         self._finish_leaving(0)
+        if self.host_bytes == before:
+            for block in [block for block in self._blocks.values() if block.whereabouts is Whereabouts.PREFETCHED]:
+                self._free(block)
         return self.host_bytes > before
 
     def release(self) -> None:
@@ -175,8 +178,7 @@ class ActivationOffload:
         ahead_bytes = 0
         for reference in reversed(saved.order[max(saved.position - _WINDOW_BLOCKS, 0) : saved.position]):
             if (block := reference()) is not None and block is not saved.block:
-                if block.whereabouts is Whereabouts.ON_HOST:
-                    block.start_returning()
+                block.prefetch()
                 if (ahead_bytes := ahead_bytes + block.nbytes) > self._window_bytes:
                     return
 
@@ -190,8 +192,11 @@ class ActivationOffload:
         while self._leaving and excess_bytes > 0:
             excess_bytes -= (block := self._leaving.popleft()).nbytes
             if block.whereabouts is Whereabouts.LEAVING:
-                block.finish_leaving(partial(self._count, -block.nbytes))
-                self._count(block.nbytes)
+                self._free(block)
+
+    def _free(self, block: Block) -> None:
+        block.finish_leaving(partial(self._count, -block.nbytes))
+        self._count(block.nbytes)
 
     def _count(self, nbytes: int) -> None:
         self.host_bytes += nbytes

@@ -21,6 +21,7 @@ class Whereabouts(Enum):
     ON_DEVICE = auto()
     LEAVING = auto()  # It is being copied to the host, and still has its device memory.
     ON_HOST = auto()  # Its storage has no memory.
+    PREFETCHED = auto()  # It has device memory again. Its copy on the host still holds, so it can give that up.
     WANTED = auto()  # By backward. It is on the device or on its way there, and stays.
 
 
@@ -61,6 +62,11 @@ class Block:
             self._transfers = list(map(self._streams.upload, self._parts_like(self._pieces), self._pieces))
             self._on_return()
         self.whereabouts = Whereabouts.WANTED
+
+    def prefetch(self) -> None:
+        if self.whereabouts is Whereabouts.ON_HOST:
+            self.start_returning()
+            self.whereabouts = Whereabouts.PREFETCHED
 
     def finish_returning(self) -> None:
         self._settle()

@@ -120,6 +120,30 @@ def test_an_operator_that_runs_out_is_retried_after_activations_have_left(ranks)
     assert failures[0] == failures[-1] > 0 and all(map(any, on_host))
 
 
+class Spike(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, hidden):
+        return hidden.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * activation(gradient.new_zeros(190, 1))[0, 0]
+
+
+class BackwardNeedsTheCard(Saving):
+    """Each layer's backward takes 76% of the card. That leaves room for one activation: the first, saved unwatched."""
+
+    rows = [40] * 2
+
+    def through(self, layer, hidden, large):
+        return super().through(lambda hidden: Spike.apply(layer(hidden)), hidden, large)
+
+
+def test_what_was_fetched_ahead_gives_way_to_an_operator_that_runs_out(ranks):
+    *_, failures, _ = fit(ranks(1), BackwardNeedsTheCard)
+    assert failures[1] - failures[0] >= LAYERS // 2
+
+
 def _message_without_offload():
     with planning_on(LiveCard(CAPACITY)), pytest.raises(torch.OutOfMemoryError) as caught:
         make_trainer(CHUNKS | {"offload_activations": "none"}, limit_val_batches=0).fit(Saving())
