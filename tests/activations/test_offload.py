@@ -345,7 +345,11 @@ def _message(request, options):
     ("request_", "options", "words"),
     [
         ("3.43 MiB", {}, f"this batch's logits, {3 * WIDTH} tokens by 50,000 classes"),
-        ("2.00 GiB", {}, 'activation checkpointing if it is off, `offload_activations="cpu"`, or a smaller batch'),
+        (
+            "2.00 GiB",
+            {},
+            'do not fit. Use activation checkpointing if it is off, `offload_activations="cpu"`, or a smaller batch',
+        ),
         ("2.00 GiB", ON_HOST, "do not fit. Use activation checkpointing if it is off, or a smaller batch"),
     ],
 )
